@@ -1,0 +1,98 @@
+"""Work through a long table in blocks of rows, so that memory stays bounded."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from proxjax.tracing import mesh_of
+
+T = TypeVar("T")
+
+CACHE_ENTRIES = 2**19  # a block's largest array stays in a CPU's cache
+MEMORY_ENTRIES = 2**24  # ...and within this anywhere
+EFFICIENT_ROWS = 256  # thinner blocks starve the matrix products
+
+
+def length(rows: PyTree) -> int:
+    return jax.tree.leaves(rows)[0].shape[0]
+
+
+def block_rows(rows: int, width: int) -> int:
+    """Rows in a block, when each row needs `width` numbers of scratch."""
+    most = max(MEMORY_ENTRIES // width, 1)
+    if jax.default_backend() == "cpu":
+        most = min(most, max(CACHE_ENTRIES // width, EFFICIENT_ROWS))
+    return math.ceil(rows / math.ceil(rows / most))
+
+
+def sum_rows(
+    function: Callable[[Any, Array], T],
+    rows: PyTree,
+    weights: Float[Array, " rows"],
+    width: int,
+    log: bool = False,
+) -> T:
+    """Add up `function(block, weights)`, to which a row of weight 0 must add nothing.
+
+    With `log`, the terms and the result are logarithms.
+    """
+    add, zero = (jnp.logaddexp, -jnp.inf) if log else (jnp.add, 0)
+    function = jax.jit(function)  # traced once, for the shapes and for the loop
+
+    def shard(rows: PyTree, weights: Array) -> T:
+        size = block_rows(len(weights), width)
+        if size == len(weights):
+            return function(rows, weights)
+
+        @jax.checkpoint
+        def term(first: Array) -> T:
+            (block, share), start = _block((rows, weights), first, size)
+            return function(block, jnp.where(start + jnp.arange(size) >= first, share, 0))
+
+        firsts = jnp.arange(0, len(weights), size)
+        start = jax.tree.map(lambda a: jnp.full_like(a, zero), jax.eval_shape(term, firsts[0]))
+        return lax.scan(lambda sums, i: (jax.tree.map(add, sums, term(i)), None), start, firsts)[0]
+
+    total = jax.nn.logsumexp if log else jnp.sum
+    return _by_shard(shard, (rows, weights), lambda parts: total(parts, axis=0))
+
+
+def map_rows(function: Callable[[Any], Array], rows: PyTree, width: int) -> Array:
+    """Concatenate `function(block)`, which gives one result a row."""
+
+    def shard(rows: PyTree) -> Array:
+        total = length(rows)
+        size = block_rows(total, width)
+        if size == total:
+            return function(rows)
+        firsts = jnp.arange(0, total, size)
+        parts = lax.map(jax.checkpoint(lambda i: function(_block(rows, i, size)[0])), firsts)
+        return jnp.concatenate([_flatten(parts[:-1]), parts[-1, len(firsts) * size - total :]])
+
+    return _by_shard(shard, (rows,), _flatten)
+
+
+def _block(rows: PyTree, first: Array, size: int) -> tuple[PyTree, Array]:
+    # The last block overlaps the one before, which spares a padded copy of the table.
+    start = jnp.minimum(first, length(rows) - size)
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows), start
+
+
+def _flatten(parts: Array) -> Array:
+    return parts.reshape(-1, *parts.shape[2:])
+
+
+def _by_shard(function: Callable[..., T], args: tuple, join: Callable[[Array], Array]) -> T:
+    """Give each device its own loop: a slice across a sharded axis would gather the table."""
+    mesh = mesh_of(args)
+    devices = 1 if mesh is None else math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    shards = math.gcd(devices, length(args))
+    if shards == 1:
+        return function(*args)
+    split = jax.tree.map(lambda a: a.reshape(shards, -1, *a.shape[1:]), args)
+    return jax.tree.map(join, jax.vmap(function)(*split))

@@ -1,0 +1,49 @@
+"""Squared distances between clouds, exactly or by a matrix product."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from proxjax import blocks
+from proxjax.tracing import matvec, unfused
+
+FEW_COORDINATES = 4  # up to here, differences fuse into one pass and are as fast as a product
+
+
+def by_differences(a: Float[Array, "M p"], b: Float[Array, "N p"]) -> Float[Array, "M N"]:
+    """Accurate however far the clouds lie from the origin, and never holds M × N × p numbers."""
+
+    @jax.checkpoint
+    def add(total: Array, coordinate: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + jnp.square(coordinate[0][:, None] - coordinate[1][None]), None
+
+    zeros = jnp.zeros((len(a), len(b)), a.dtype)
+    return lax.scan(add, zeros, (a.T, unfused(lambda: b.T)), unroll=8)[0]
+
+
+def by_product(a: Float[Array, "M p"], b: Float[Array, "N p"]) -> Float[Array, "M N"]:
+    """Fast in many dimensions, but wrong by a few roundings of |a|² + |b|²."""
+    left = jnp.column_stack([-2 * a, squared_norms(a), jnp.ones(len(a), a.dtype)])
+    right = jnp.column_stack([b, jnp.ones(len(b), b.dtype), squared_norms(b)])
+    return jnp.matmul(left, right.T, precision="highest")
+
+
+def squared_norms(a: Float[Array, "N p"]) -> Float[Array, " N"]:
+    # XLA's CPU reductions take several times as long as its matrix-vector products.
+    return matvec(a * a, jnp.ones(a.shape[1], a.dtype))
+
+
+def nearest(
+    particles: Float[Array, "N p"], distances: Callable[[Array, Array], Array] = by_differences
+) -> Float[Array, " N"]:
+    """Each particle's squared distance to the closest other one."""
+    indices = jnp.arange(len(particles))
+
+    def block(rows: tuple[Array, Array]) -> Array:
+        others = rows[1][:, None] != indices[None]
+        return jnp.where(others, distances(rows[0], particles), jnp.inf).min(axis=1)
+
+    return blocks.map_rows(block, (particles, indices), len(particles))

@@ -1,0 +1,190 @@
+"""Deep networks: clouds stacked with each other, and with finite Equinox layers.
+
+Back-propagation gives each cloud its own ∂risk/∂output. From there its potential, its drift and
+its proximal update are those of a shallow network.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+
+from proxjax import blocks, checks
+from proxjax.data import Data, Loss
+from proxjax.hyper import Hyper, Solver
+from proxjax.mixture import first_variation, mix, scratch
+from proxjax.neurons import Neuron, tanh_neuron
+from proxjax.prox import prox_update
+from proxjax.state import ENERGY_STREAM, State, StepInfo, response, stream_key
+from proxjax.steps import advance
+from proxjax.tracing import compiled
+from proxjax.trajectory import merge
+
+__all__ = ["Cloud", "Network", "Risk", "init", "predict", "step"]
+
+
+class Cloud(eqx.Module):
+    """An infinitely wide layer, x -> Σ ρ_i Φ(θ_i, x), with x added if `residual`."""
+
+    state: State
+    neuron: Neuron = eqx.field(static=True, default=tanh_neuron)
+    residual: bool = eqx.field(static=True, default=False)
+
+
+class Network(eqx.Module):
+    """The state of a deep run: its `layers`, its `clouds` and its `step`. Build it with `init`."""
+
+    _arrays: tuple[Any, ...]
+    _optimizer_state: Any
+    _rest: tuple[Any, ...] = eqx.field(static=True)
+    _optimizer: optax.GradientTransformation = eqx.field(static=True)
+
+    @property
+    def layers(self) -> tuple[Any, ...]:
+        return eqx.combine(self._arrays, self._rest)
+
+    @property
+    def clouds(self) -> list[State]:
+        return [layer.state for layer in self._arrays if isinstance(layer, Cloud)]
+
+    @property
+    def step(self) -> Array:
+        return self.clouds[0].step
+
+
+def init(layers: Sequence[Any], optimizer: optax.GradientTransformation | None = None) -> Network:
+    """A network at step 0.
+
+    Args:
+        layers: in order; each a `Cloud`, or an Equinox module or function of one row.
+        optimizer: trains the finite layers in the usual way, such as `optax.adam(1e-2)`.
+    """
+    keys = [checks.visible(layer.state._key) for layer in layers if isinstance(layer, Cloud)]
+    if not keys:
+        raise ValueError("layers must hold at least one deep.Cloud")
+    seen = [key.tobytes() for key in keys if key is not None]
+    if len(set(seen)) < len(seen):
+        raise ValueError("layers must have a different key for each cloud, or they share noise")
+    trained = [_parameters(layer) for layer in layers]
+    if jax.tree.leaves(trained) and (optimizer is None or response(optimizer) > 0):
+        raise ValueError("optimizer must descend, as optax.adam(1e-2) does, to train finite layers")
+    optimizer = optimizer or _FROZEN
+    arrays, rest = eqx.partition(tuple(layers), eqx.is_array)
+    return Network(arrays, optimizer.init(trained), rest, optimizer)
+
+
+_FROZEN = optax.set_to_zero()
+
+
+class Risk(eqx.Module):
+    """The mean loss of a `Network`. The arguments are those of `proxjax.Risk`, less the neuron."""
+
+    data: Data
+
+    def __init__(
+        self,
+        x: PyTree,
+        y: ArrayLike,
+        loss: Loss = optax.squared_error,
+        *,
+        sample_weight: ArrayLike | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        self.data = Data(x, y, loss, sample_weight, batch_size)
+
+    def __call__(self, network: Network, key: PRNGKeyArray) -> tuple[Array, list[Any]]:
+        """The risk, and for each layer: (ψ, g) if it is a cloud, or else its gradient."""
+        layers = network.layers
+
+        def block(x: PyTree, y: Array, shares: Array) -> tuple[Array, list[Any]]:
+            tape = []
+            for layer in layers:
+                output, pullback = jax.vjp(_with_parameters(layer), _parameters(layer), x)
+                tape.append((layer, x, pullback))
+                x = output
+            risk, residual = jax.value_and_grad(self.data.risk)(x, y, shares)
+            parts = []
+            for layer, x, pullback in reversed(tape):
+                gradient, below = pullback(residual)
+                if isinstance(layer, Cloud):
+                    gradient = first_variation(layer.neuron, layer.state.particles, x, residual)
+                parts.append(gradient)
+                residual = below
+            return risk, parts[::-1]
+
+        forward = functools.partial(_forward, layers)
+        return self.data.total(block, key, forward, network.clouds[0].particles.dtype)
+
+
+def step(
+    network: Network, energy: Risk, hyper: Hyper, solver: Solver | None = None
+) -> tuple[Network, StepInfo]:
+    """One ProxLearn step for each cloud, and one of the optimiser for the finite layers."""
+    if not isinstance(network, Network) or not isinstance(energy, Risk):
+        raise TypeError("deep.step takes a network from deep.init, and a deep.Risk")
+    return _step(network, energy, hyper, solver)
+
+
+@compiled
+def _step(network: Network, energy: Risk, hyper: Hyper, solver: Any) -> tuple[Network, StepInfo]:
+    risk, parts = energy(network, stream_key(network.clouds[0], ENERGY_STREAM))
+    layers, infos = list(network._arrays), []
+    for i, layer in enumerate(layers):
+        if isinstance(layer, Cloud):
+            state, info = advance(layer.state, (risk, *parts[i]), hyper, solver, prox_update)
+            layers[i], parts[i] = dataclasses.replace(layer, state=state), None
+            infos.append(info)
+    trained = [_parameters(layer) for layer in layers]
+    updates, optimizer_state = network._optimizer.update(parts, network._optimizer_state, trained)
+    info = functools.reduce(merge, infos)
+    finite = jnp.isfinite(optax.tree.norm(updates))
+    arrays = tuple(eqx.apply_updates(layers, updates))
+    return (
+        dataclasses.replace(network, _arrays=arrays, _optimizer_state=optimizer_state),
+        info._replace(converged=info.converged & finite),
+    )
+
+
+def predict(network: Network, x: PyTree) -> Array:
+    """The network's output for each row, with every cloud weighted. Takes a batch of networks."""
+    return _predict(checks.table("x", x), network)
+
+
+@compiled
+def _predict(x: PyTree, network: Network) -> Array:
+    if network.step.ndim:
+        return jax.lax.map(functools.partial(_predict, x), network)
+    x = checks.cast(x, network.clouds[0].particles.dtype)
+    forward = functools.partial(_forward, network.layers)
+    return blocks.map_rows(forward, x, scratch(forward, x))
+
+
+def _forward(layers: Sequence[Any], x: PyTree) -> Array:
+    for layer in layers:
+        x = _apply(layer, x)
+    return x
+
+
+def _apply(layer: Any, x: PyTree) -> Array:
+    if not isinstance(layer, Cloud):
+        return jax.vmap(layer)(x)
+    output = mix(layer.neuron, layer.state.particles, layer.state.weights, x)
+    if layer.residual and output.shape != x.shape:
+        raise ValueError(
+            f"a residual cloud's neuron must keep the shape {x.shape[1:]}, got {output.shape[1:]}"
+        )
+    return x + output if layer.residual else output
+
+
+def _parameters(layer: Any) -> Any:
+    return None if isinstance(layer, Cloud) else eqx.filter(layer, eqx.is_inexact_array)
+
+
+def _with_parameters(layer: Any) -> Callable[[Any, PyTree], Array]:
+    return lambda values, x: _apply(layer if values is None else eqx.combine(values, layer), x)

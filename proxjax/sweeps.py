@@ -49,8 +49,8 @@ def sweep(
         raise ValueError("sweep needs a grid for hyper, or a batch of states; for one, use run")
     count, shape = windows(num_steps, every)
     mesh = mesh or default_mesh(state, energy, hyper)
-    options = dict(shape, step_fn=step_fn, record=record)
-    return scan_lanes(np.arange(size), mesh, state, energy, hyper, solver, count, **options)
+    args = (state, energy, hyper, solver, record, count)
+    return scan_lanes(np.arange(size), mesh, *args, step_fn=step_fn, **shape)
 
 
 def count_lanes(state: Any, hyper: Hyper | Schedule) -> int | None:

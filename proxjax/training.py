@@ -72,8 +72,7 @@ def train(
     if every is None:
         every = 1 << ((total - 1) // MOST_ENTRIES).bit_length()
     every, solver = checks.count("every", every), solver or Solver()
-    options = {"step_fn": step_fn, "record": record, "entries": 1, "every": None}
-    state, advance = _prepare(state, (energy, hyper, solver), mesh, options)
+    state, advance = _prepare(state, (energy, hyper, solver, record), mesh, step_fn)
     journal = Journal(state, every)
     shared = not all(leaf.is_fully_addressable for leaf in jax.tree.leaves(state))
     writer = not shared or jax.process_index() == 0
@@ -112,9 +111,10 @@ def train(
     return _conclude(journal)
 
 
-def _prepare(state: Any, args: tuple, mesh: Mesh | None, options: dict) -> tuple[Any, Advance]:
+def _prepare(state: Any, args: tuple, mesh: Mesh | None, step_fn: Any) -> tuple[Any, Advance]:
     """The first state, and a function that takes any number of steps with one compilation."""
     size = count_lanes(state, args[1])
+    options: dict[str, Any] = {"step_fn": step_fn, "entries": 1, "every": None}
     if size is None and mesh is not None:
         raise ValueError("mesh spreads the lanes of a sweep; for one run, shard its data or cloud")
     if size is not None:

@@ -68,7 +68,7 @@ def run(
         record: a function of the state, whose values go in `history.record`.
     """
     count, shape = windows(num_steps, every)
-    return scan_steps(state, energy, hyper, solver, count, step_fn=step_fn, record=record, **shape)
+    return scan_steps(state, energy, hyper, solver, record, count, step_fn=step_fn, **shape)
 
 
 def windows(num_steps: int, every: int) -> tuple[int, dict[str, Any]]:
@@ -84,10 +84,10 @@ def scan_steps(
     energy: Any,
     hyper: Any,
     solver: Solver | None,
+    record: Callable[[Any], Any] | None,
     count: Any,
     *,
     step_fn: StepFunction,
-    record: Callable[[Any], Any] | None,
     entries: int,
     every: int | None,
 ) -> tuple[Any, History]:

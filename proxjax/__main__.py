@@ -1,0 +1,5 @@
+"""`python -m proxjax`."""
+
+from proxjax.experiments.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,132 @@
+"""Figures. Each function draws on `ax`, or on a new figure, and returns the axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
+
+from proxjax.hyper import Hyper
+from proxjax.kernels import predict
+from proxjax.neurons import Neuron, tanh_neuron
+from proxjax.state import State
+from proxjax.trajectory import History
+
+__all__ = ["cloud", "decision_boundary", "fitted_curve", "heat_map", "risk"]
+
+
+def risk(histories: History | Sequence[History], ax: Axes | None = None) -> Axes:
+    """Risk against step: the median over runs or lanes, in a band from the least to the greatest.
+
+    If the record is a dict, such as weighted and unweighted test risk, it draws each entry.
+    """
+    runs = [histories] if isinstance(histories, History) else list(histories)
+    runs = [run for run in runs if run.step.shape[-1] == max(r.step.shape[-1] for r in runs)]
+    curves = [
+        run.record if isinstance(run.record, dict) else {"training": run.risk} for run in runs
+    ]
+    length, ax = runs[0].step.shape[-1], _axes(ax)
+    steps = np.concatenate([np.reshape(run.step, (-1, length)) for run in runs]).max(axis=0)
+    for index, name in enumerate(sorted(curves[0], reverse=True)):
+        values = np.ma.masked_invalid(np.vstack([curve[name] for curve in curves]))
+        (line,) = ax.plot(steps, np.ma.median(values, axis=0), "--" if index else "-", label=name)
+        band = values.min(axis=0), values.max(axis=0)
+        ax.fill_between(steps, *band, color=line.get_color(), alpha=0.2, linewidth=0)
+    ax.set(xlabel="step", ylabel="risk", yscale="log" if ax.dataLim.y0 > 0 else "linear")
+    ax.legend()
+    return ax
+
+
+def decision_boundary(
+    state: State, x: ArrayLike, y: ArrayLike, neuron: Neuron = tanh_neuron, ax: Axes | None = None
+) -> Axes:
+    """The classes predicted over a plane of two features, under the labelled rows."""
+    points, labels, ax = _columns(x, 2), np.asarray(y), _axes(ax)
+    labels = (
+        labels.argmax(axis=1) if labels.ndim == 2 else np.unique(labels, return_inverse=True)[1]
+    )
+    plane = np.meshgrid(*(_span(column) for column in points.T))
+    f = np.asarray(predict(state, np.stack(plane, axis=-1).reshape(-1, 2), neuron))
+    f = f.reshape(len(f), -1)
+    scores = np.hstack([-f, f]) if f.shape[1] == 1 else f
+    for k in range(scores.shape[1]):
+        lead = (scores[:, k] - np.delete(scores, k, axis=1).max(axis=1)).reshape(plane[0].shape)
+        ax.contourf(*plane, lead, [0, np.inf], colors=f"C{k}", alpha=0.15)
+        ax.contour(*plane, lead, [0], colors="black", linewidths=1)
+        ax.scatter(*points[labels == k].T, s=5, color=f"C{k}", linewidths=0)
+    ax.set(xlabel="$x_1$", ylabel="$x_2$")
+    return ax
+
+
+def fitted_curve(
+    state: State, x: ArrayLike, y: ArrayLike, neuron: Neuron = tanh_neuron, ax: Axes | None = None
+) -> Axes:
+    """Both estimates along one feature, over the rows."""
+    points, ax = _columns(x, 1), _axes(ax)
+    line = _span(points)[:, None]
+    ax.plot(points, np.asarray(y), ".", color="0.7", label="data")
+    ax.plot(line, predict(state, line, neuron), label="weighted")
+    ax.plot(line, predict(state, line, neuron, weighted=False), "--", label="unweighted")
+    ax.set(xlabel="$x$", ylabel="$y$")
+    ax.legend()
+    return ax
+
+
+def cloud(state: State, columns: tuple[int, int] = (-2, -1), ax: Axes | None = None) -> Axes:
+    """Two coordinates of the particles, each with an area in proportion to its weight."""
+    particles, weights, ax = np.asarray(state.particles), np.asarray(state.weights), _axes(ax)
+    first, second = (column % particles.shape[1] for column in columns)
+    area = min(25 / weights.mean(), 500 / weights.max()) * weights
+    ax.scatter(particles[:, first], particles[:, second], s=area, alpha=0.5, linewidths=0)
+    ax.set(xlabel=rf"$\theta_{{{first}}}$", ylabel=rf"$\theta_{{{second}}}$")
+    return ax
+
+
+def heat_map(
+    hyper: Hyper,
+    values: ArrayLike,
+    x: str = "beta",
+    y: str = "step_size",
+    label: str = "",
+    ax: Axes | None = None,
+) -> Axes:
+    """One value for each lane of a sweep, over two of its hyperparameters.
+
+    Lanes that fall in one cell are averaged.
+    """
+    lanes, ax = np.asarray(values, float), _axes(ax)
+    (columns, column), (rows, row) = (
+        np.unique(np.broadcast_to(getattr(hyper, name), lanes.shape), return_inverse=True)
+        for name in (x, y)
+    )
+    sums, counts = np.zeros((2, len(rows), len(columns)))
+    np.add.at(sums, (row, column), lanes)
+    np.add.at(counts, (row, column), 1)
+    cells = np.ma.masked_invalid(sums / np.where(counts, counts, np.nan))
+    image = ax.imshow(cells, origin="lower", aspect="auto")
+    for (i, j), value in np.ma.ndenumerate(cells):
+        colour = "white" if image.norm(value) < 0.5 else "black"
+        ax.text(j, i, f"{value:.3g}", ha="center", va="center", color=colour)
+    ax.set_xticks(range(len(columns)), [f"{value:.3g}" for value in columns])
+    ax.set_yticks(range(len(rows)), [f"{value:.3g}" for value in rows])
+    ax.set(xlabel=x, ylabel=y)
+    ax.figure.colorbar(image, ax=ax, label=label)
+    return ax
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(figsize=(5, 3.8), layout="constrained")[1] if ax is None else ax
+
+
+def _columns(x: Any, count: int) -> np.ndarray:
+    points = np.asarray(x, float).reshape(len(x), -1)
+    if points.shape[1] != count:
+        raise ValueError(f"x must have {count} column(s) for this figure, got {points.shape[1]}")
+    return points
+
+
+def _span(values: np.ndarray) -> np.ndarray:
+    margin = 0.03 * np.ptp(values)
+    return np.linspace(values.min() - margin, values.max() + margin, 200)

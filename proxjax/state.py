@@ -12,8 +12,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 from proxjax import checks
 from proxjax.tracing import compiled
 
-# Normal variates cost up to a third of what they do with the default generator on a CPU.
-GENERATOR = "philox4x32"
+# Faster on a CPU than the default. Philox is faster still, but cannot be sharded in jax 0.10.
+GENERATOR = "threefry4x32"
 # Far from 0: fold_in(key, 0) is split(key)[0], which the user may have drawn the particles from.
 SEED_STREAM, NOISE_STREAM, ENERGY_STREAM = 0x70726F78, 0x6E6F6973, 0x656E6572
 
@@ -31,7 +31,7 @@ class State(eqx.Module):
     particles: Float[Array, "N p"]
     weights: Float[Array, " N"]
     step: Int[Array, ""]
-    _key: UInt32[Array, " 2"]
+    _key: UInt32[Array, " 4"]
     _mass: Float[Array, ""]
     _anchor: Anchor
     _optimizer_state: Any
@@ -95,7 +95,7 @@ def _init(particles: Array, key: Array, weights: Any, mass: Any, *, optimizer: A
         particles=particles,
         weights=mass * weights / weights.sum(),
         step=jnp.zeros((), jnp.int32),
-        _key=jax.random.bits(jax.random.fold_in(key, SEED_STREAM), (2,), jnp.uint32),
+        _key=jax.random.bits(jax.random.fold_in(key, SEED_STREAM), (4,), jnp.uint32),
         _mass=mass,
         _anchor=Anchor(particles, jnp.zeros((), dtype)),
         _optimizer_state=None if optimizer is None else optimizer.init(particles),

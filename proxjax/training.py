@@ -108,6 +108,8 @@ def train(
             raise
     if keeper and journal is not saved:
         keeper.save(journal, writer)
+    if keeper and shared:
+        multihost_utils.sync_global_devices("proxjax: saved")  # so that any may now read the file
     return _conclude(journal)
 
 

@@ -99,6 +99,9 @@ def _solve_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Ite
         """In y = dm/√m the system is symmetric, with eigenvalues in [1, 1 + 1/κ]."""
         return y + stiffness * (y + jax.jvp(apply, (ones,), (y / root,))[1] / root)
 
-    d_log = jax.scipy.sparse.linalg.cg(operator, pushed / root, tol=tol, maxiter=1000)[0] / root
+    def invert(operator: Any, y: Array) -> Array:
+        return jax.scipy.sparse.linalg.cg(operator, y, tol=tol, maxiter=1000)[0]
+
+    d_log = lax.custom_linear_solve(operator, pushed / root, invert, symmetric=True) / root
     no_count = np.zeros((), jax.dtypes.float0)
     return end, Iterate(direct - stiffness * d_log, d_log, jnp.zeros_like(tol), no_count)

@@ -1,0 +1,88 @@
+"""Checks that need several devices, and so a process of their own. See test_devices.py."""
+
+import sys
+
+import chex
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import proxjax as pj
+from proxjax import blocks
+from proxjax.checkpoint import to_host
+
+if sys.argv[1] == "two_processes":  # before the first array is made
+    address = f"127.0.0.1:{sys.argv[2]}"
+    jax.distributed.initialize(
+        address, 2, int(sys.argv[3]),
+        coordinator_bind_address=address, cluster_detection_method="deactivate",
+    )  # fmt: skip
+else:
+    jax.config.update("jax_num_cpu_devices", 4)
+
+from helpers import HYPER, KEY, assert_identical, problem  # noqa: E402
+
+PARTICLES, WEIGHTS, X, Y = problem(rows=44)
+GRID = pj.grid(beta=[10, 20, 30, 40, 50], step_size=0.05, weight_decay=0.01)
+
+
+def shard(array, mesh):
+    return jax.device_put(array, NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
+
+
+def assert_close(a, b):
+    chex.assert_trees_all_close(*jax.tree.map(to_host, (a, b)), rtol=1e-4, atol=1e-5)
+
+
+def outcome(result):
+    state, history = result
+    return state.particles, state.weights, history.risk
+
+
+def plain():
+    return pj.init(KEY, PARTICLES, WEIGHTS), pj.Risk(X, Y)
+
+
+def one_process(kind):
+    blocks.MEMORY_ENTRIES = 4 * 12  # each device has several blocks
+    mesh = jax.make_mesh((4,), ("d",)) if kind == "explicit" else Mesh(jax.devices(), "d")
+    state, risk = plain()
+    expected = pj.run(state, risk, HYPER, 5)
+
+    by_rows = pj.Risk(shard(X, mesh), shard(Y, mesh))
+    program = jax.jit(lambda *args: pj.run(*args, 5)).lower(state, by_rows, HYPER).compile()
+    assert_close(outcome(program(state, by_rows, HYPER)), outcome(expected))
+    assert "all-reduce" in program.as_text()
+    assert "all-gather" not in program.as_text()  # the table stays where it is
+    assert_close(pj.predict(state, shard(X, mesh)), pj.predict(state, X))
+
+    with jax.set_mesh(mesh):
+        result = pj.run(pj.init(KEY, shard(PARTICLES, mesh), WEIGHTS), pj.Risk(X, Y), HYPER, 5)
+    assert result[0].particles.addressable_shards[0].data.shape == (3, 5)
+    assert_close(outcome(result), outcome(expected))
+
+    lanes = pj.sweep(state, risk, GRID, 5, mesh=mesh if kind == "explicit" else None)
+    assert len(lanes[0].particles.sharding.device_set) == 4
+    assert_close([to_host(part)[1] for part in outcome(lanes)], list(outcome(expected)))
+
+
+def two_processes(port, index, folder):
+    state, risk = plain()
+    expected = outcome(pj.train(state, risk, HYPER, 12))
+    mesh = jax.make_mesh((2,), ("d",))
+    jobs = {
+        "rows": (state, pj.Risk(shard(X, mesh), shard(Y, mesh)), HYPER, None),
+        "particles": (pj.init(KEY, shard(PARTICLES, mesh), WEIGHTS), risk, HYPER, None),
+        "lanes": (state, risk, GRID, mesh),
+    }
+    for name, (*job, lanes) in jobs.items():
+        whole = jax.tree.map(to_host, pj.train(*job, 12, mesh=lanes))
+        assert_close(tuple(part[1] if lanes else part for part in outcome(whole)), expected)
+        pj.train(*job, 5, mesh=lanes, checkpoint=f"{folder}/{name}")
+        resumed = pj.train(*job, 12, mesh=lanes, checkpoint=f"{folder}/{name}")
+        assert_identical(jax.tree.map(to_host, resumed), whole)
+        assert np.all(pj.load(f"{folder}/{name}")[0].step == 12)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

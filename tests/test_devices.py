@@ -1,0 +1,31 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def launch(*arguments):
+    command = [sys.executable, Path(__file__).with_name("devices.py"), *map(str, arguments)]
+    return subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+
+
+def finish(*processes):
+    try:
+        assert [process.wait(timeout=200) for process in processes] == [0] * len(processes)
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.mark.parametrize("axes", ["explicit", "auto"])
+def test_sharded_rows_particles_and_lanes(axes):
+    finish(launch("one_process", axes))
+
+
+def test_two_processes_with_a_checkpoint(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    finish(*[launch("two_processes", port, index, tmp_path) for index in range(2)])

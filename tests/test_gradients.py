@@ -1,0 +1,71 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KEY, problem
+
+import proxjax as pj
+from proxjax import blocks
+from proxjax.prox import kernel
+
+
+def assert_matches_differences(function, gradient, inputs, rtol=1e-5):
+    """Along one random direction in each input."""
+    rng = np.random.default_rng(0)
+    for name, value in inputs.items():
+        direction = value * rng.normal(size=np.shape(value))
+        up, down = (float(function(inputs | {name: value + s * direction})) for s in (1e-5, -1e-5))
+        slope = float(np.sum(gradient[name] * direction))
+        assert slope == pytest.approx((up - down) / 2e-5, rel=rtol, abs=1e-10), name
+
+
+def test_gradient_through_a_run(x64):
+    particles, weights, x, y = problem(dtype=np.float64)
+
+    def outcome(v):
+        hyper = pj.Hyper(v["beta"], v["h"], v["epsilon"], v["decay"], v["noise"])
+        start = pj.init(KEY, v["particles"], v["weights"], v["mass"])
+        state, history = pj.run(start, pj.Risk(v["x"], v["y"]), hyper, 7, every=3)
+        return history.risk.sum() + jnp.sin(state.particles[:, 0]) @ state.weights, history.skipped
+
+    both = jax.jit(jax.value_and_grad(outcome, has_aux=True))
+    inputs = {"particles": particles, "weights": weights, "mass": 1.5, "x": x, "y": y}
+    for beta, epsilon, skipped in (20.0, 0.03, False), (1e5, 1e-6, True):
+        inputs |= {"beta": beta, "h": 0.01, "epsilon": epsilon, "decay": 0.1, "noise": 0.7}
+        inputs = jax.tree.map(np.asarray, inputs)
+        (_, skips), gradient = both(inputs)
+        assert (skips == skipped).all()
+        assert_matches_differences(lambda v: both(v)[0][0], gradient, inputs)
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_implicit_gradient_of_the_update(x64, monkeypatch, blocked):
+    size = 14 if blocked else 13
+    if blocked:
+        monkeypatch.setattr(kernel, "STORED_ENTRIES", 0)
+        monkeypatch.setattr(blocks, "MEMORY_ENTRIES", 4 * size)
+    old, weights, *_ = problem(particles=size, dtype=np.float64)
+    weights[3] = 0
+    old[5] += 50 * blocked  # so far off that distances come from differences
+
+    @jax.jit
+    @jax.value_and_grad
+    def outcome(v):
+        hyper = pj.Hyper(v["beta"], 0.1, v["epsilon"])
+        result, _ = pj.prox_update(v["weights"], v["old"], v["new"], v["potential"], hyper)
+        return result @ jnp.cos(jnp.arange(size))
+
+    inputs = {"weights": weights, "old": old, "new": old + 0.1, "potential": old[:, 0]}
+    inputs = jax.tree.map(np.asarray, inputs | {"beta": 0.5, "epsilon": 0.1})
+    assert_matches_differences(lambda v: outcome(v)[0], outcome(inputs)[1], inputs, rtol=1e-4)
+
+
+def test_a_long_run_is_rematerialised():
+    particles, _, x, y = problem(particles=1000, rows=399, features=30)
+
+    def final_risk(beta):
+        hyper = pj.Hyper(beta, 0.1)
+        return pj.run(pj.init(KEY, particles), pj.Risk(x, y), hyper, 10_000)[1].risk[-1]
+
+    memory = jax.jit(jax.grad(final_risk)).lower(1.0).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 300e6  # 10,000 states would take 2.6 GB

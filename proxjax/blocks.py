@@ -13,7 +13,7 @@ from proxjax.tracing import mesh_of
 
 T = TypeVar("T")
 
-CACHE_ENTRIES = 2**19  # a block's largest array stays in a CPU's cache
+CACHE_ENTRIES = 2**22  # a block's largest array stays in a CPU's cache
 MEMORY_ENTRIES = 2**24  # ...and within this anywhere
 EFFICIENT_ROWS = 256  # thinner blocks starve the matrix products
 
@@ -64,15 +64,22 @@ def sum_rows(
 
 def map_rows(function: Callable[[Any], Array], rows: PyTree, width: int) -> Array:
     """Concatenate `function(block)`, which gives one result a row."""
+    function = jax.jit(function)
 
     def shard(rows: PyTree) -> Array:
         total = length(rows)
         size = block_rows(total, width)
         if size == total:
             return function(rows)
-        firsts = jnp.arange(0, total, size)
-        parts = lax.map(jax.checkpoint(lambda i: function(_block(rows, i, size)[0])), firsts)
-        return jnp.concatenate([_flatten(parts[:-1]), parts[-1, len(firsts) * size - total :]])
+
+        def fill(results: Array, first: Array) -> tuple[Array, None]:
+            block, start = _block(rows, first, size)
+            part = jax.checkpoint(function)(block)
+            return lax.dynamic_update_slice_in_dim(results, part, start, 0), None
+
+        part = jax.eval_shape(function, _block(rows, jnp.int32(0), size)[0])
+        blank = jnp.zeros((total, *part.shape[1:]), part.dtype)
+        return lax.scan(fill, blank, jnp.arange(0, total, size, jnp.int32))[0]
 
     return _by_shard(shard, (rows,), _flatten)
 

@@ -61,7 +61,7 @@ def restore(arrays: Arrays, prefix: str, like: PyTree) -> PyTree:
     names = named(prefix, like)
     if odd := names.keys() ^ {name for name in arrays if name.startswith(f"{prefix}/")}:
         raise CheckpointError(f"the saved {prefix} has another structure, at {min(odd)}")
-    return jax.tree.structure(like).unflatten([arrays[name] for name in names])
+    return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in names])
 
 
 def write(path: Path, header: dict[str, Any], arrays: Arrays) -> None:

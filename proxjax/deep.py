@@ -21,7 +21,7 @@ from proxjax.hyper import Hyper, Solver
 from proxjax.mixture import first_variation, mix, scratch
 from proxjax.neurons import Neuron, tanh_neuron
 from proxjax.prox import prox_update
-from proxjax.state import ENERGY_STREAM, State, StepInfo, response, stream_key
+from proxjax.state import State, StepInfo, energy_key, response
 from proxjax.steps import advance
 from proxjax.tracing import compiled
 from proxjax.trajectory import merge
@@ -133,7 +133,7 @@ def step(
 
 @compiled
 def _step(network: Network, energy: Risk, hyper: Hyper, solver: Any) -> tuple[Network, StepInfo]:
-    risk, parts = energy(network, stream_key(network.clouds[0], ENERGY_STREAM))
+    risk, parts = energy(network, energy_key(network.clouds[0]))
     layers, infos = list(network._arrays), []
     for i, layer in enumerate(layers):
         if isinstance(layer, Cloud):

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from proxjax.energy import Energy
 from proxjax.hyper import Hyper, for_step
 from proxjax.prox.distances import nearest, squared_norms
-from proxjax.state import ENERGY_STREAM, State, stream_key
+from proxjax.state import State, energy_key
 from proxjax.tracing import compiled
 
 
@@ -37,7 +37,7 @@ def _free_energy(state: State, energy: Energy, hyper: Hyper) -> Array:
     size, dimension = particles.shape
     hyper = for_step(hyper, particles.dtype)
     uniform = jnp.full_like(state.weights, mass / size)
-    value = energy(particles, uniform, stream_key(state, ENERGY_STREAM))[0]
+    value = energy(particles, uniform, energy_key(state))[0]
     penalty = hyper.weight_decay * mass * squared_norms(particles).mean() / 2
 
     # Rounding puts some pairs of a large cloud at the same point.

@@ -36,7 +36,9 @@ def _split(neuron: Neuron, theta: Array, row: PyTree) -> Callable[..., Any]:
     if last and last.primitive is jax.lax.mul_p and last.outvars == jaxpr.outvars:
         for scale, hidden in (last.invars, last.invars[::-1]):
             if isinstance(scale, core.Var) and scale not in from_row and not hidden.aval.shape:
-                cut = program.replace(jaxpr=jaxpr.replace(eqns=jaxpr.eqns[:-1], outvars=[scale, hidden]))
+                cut = program.replace(
+                    jaxpr=jaxpr.replace(eqns=jaxpr.eqns[:-1], outvars=[scale, hidden])
+                )
                 return lambda *args: tuple(core.jaxpr_as_fun(cut)(*jax.tree.leaves(args)))
     return lambda theta, row: (jnp.ones(()), jnp.asarray(neuron(theta, row)))
 

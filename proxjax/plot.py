@@ -55,7 +55,8 @@ def decision_boundary(
         lead = (scores[:, k] - np.delete(scores, k, axis=1).max(axis=1)).reshape(plane[0].shape)
         ax.contourf(*plane, lead, [0, np.inf], colors=f"C{k}", alpha=0.15)
         ax.contour(*plane, lead, [0], colors="black", linewidths=1)
-        ax.scatter(*points[labels == k].T, s=5, color=f"C{k}", linewidths=0)
+        rows = points[labels == k]
+        ax.scatter(rows[:, 0], rows[:, 1], s=5, color=f"C{k}", linewidths=0)
     ax.set(xlabel="$x_1$", ylabel="$x_2$")
     return ax
 
@@ -107,7 +108,7 @@ def heat_map(
     cells = np.ma.masked_invalid(sums / np.where(counts, counts, np.nan))
     image = ax.imshow(cells, origin="lower", aspect="auto")
     for (i, j), value in np.ma.ndenumerate(cells):
-        colour = "white" if image.norm(value) < 0.5 else "black"
+        colour = "white" if image.norm(float(value)) < 0.5 else "black"
         ax.text(j, i, f"{value:.3g}", ha="center", va="center", color=colour)
     ax.set_xticks(range(len(columns)), [f"{value:.3g}" for value in columns])
     ax.set_yticks(range(len(rows)), [f"{value:.3g}" for value in rows])

@@ -52,6 +52,11 @@ class _ProxLearn(BaseEstimator):
         mean_, scale_: each feature's mean and spread.
     """
 
+    particles_: np.ndarray
+    weights_: np.ndarray
+    n_iter_: int
+    _activation: Any
+
     def __init__(
         self,
         *,
@@ -113,10 +118,8 @@ class _ProxLearn(BaseEstimator):
         plan = tuning.complete(self._plan(warm), table, seed)
         state = table.start(plan, seed)
         if warm:
-            if (
-                state.particles.shape != self.particles_.shape
-                or self.activation != self._activation
-            ):
+            resized = state.particles.shape != self.particles_.shape
+            if resized or self.activation != self._activation:
                 raise ValueError("warm_start needs the same n_particles and activation as before")
             key = jax.random.fold_in(jax.random.key(seed), self.n_iter_)
             state = init(key, self.particles_, self.weights_, optimizer=plan.optimizer)
@@ -127,7 +130,7 @@ class _ProxLearn(BaseEstimator):
         # Plain values only, so that a pickle does not depend on the library's private layout.
         self.particles_, self.weights_ = np.array(state.particles), np.array(state.weights)
         self.weight_decay_, self.n_steps_ = plan.weight_decay, plan.n_steps
-        self.n_iter_: int = plan.n_steps + (self.n_iter_ if warm else 0)
+        self.n_iter_ = plan.n_steps + (self.n_iter_ if warm else 0)
         self._activation, self._outputs = self.activation, table.neuron(plan).outputs
 
     def _targets(self, y: np.ndarray, weight: np.ndarray, warm: bool) -> np.ndarray:
@@ -140,6 +143,9 @@ class _ProxLearn(BaseEstimator):
         for name in "weight_decay", "n_steps":
             if warm and values[name] is None:
                 values[name] = getattr(self, f"{name}_")
+        for name in "beta", "step_size", "epsilon", "noise_scale":
+            if np.ndim(values[name]):
+                raise ValueError(f"{name} must be one number, got {values[name]!r}")
         return Plan(**values)
 
     @property

@@ -15,7 +15,7 @@ from proxjax.tracing import compiled
 # Faster on a CPU than the default. Philox is faster still, but cannot be sharded in jax 0.10.
 GENERATOR = "threefry4x32"
 # Far from 0: fold_in(key, 0) is split(key)[0], which the user may have drawn the particles from.
-SEED_STREAM, NOISE_STREAM, ENERGY_STREAM = 0x70726F78, 0x6E6F6973, 0x656E6572
+SEED_STREAM = 0x70726F78
 
 
 class Anchor(NamedTuple):
@@ -113,10 +113,16 @@ def as_key(key: Any) -> PRNGKeyArray:
     return key
 
 
-def stream_key(state: State, stream: int) -> PRNGKeyArray:
+def noise_key(state: State) -> PRNGKeyArray:
     """This step's key. It follows from the step number, so a run in pieces equals the whole."""
-    key = jax.random.wrap_key_data(state._key, impl=GENERATOR)
-    return jax.random.fold_in(jax.random.fold_in(key, stream), state.step)
+    # Threefry is built to take a counter in its key; jax 0.10 spends 0.3 ms on this one's fold_in.
+    return jax.random.wrap_key_data(state._key ^ state.step.astype(jnp.uint32), impl=GENERATOR)
+
+
+def energy_key(state: State) -> PRNGKeyArray:
+    """As `noise_key`, for minibatches. Another generator makes it a stream of its own."""
+    words = state._key[:2] ^ state.step.astype(jnp.uint32)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 @functools.lru_cache(maxsize=64)

@@ -13,7 +13,7 @@ from proxjax.hyper import Hyper, Solver, for_step
 from proxjax.langevin import euler_maruyama
 from proxjax.prox import ProxInfo, can_skip, prox_update, valid
 from proxjax.prox.distances import squared_norms
-from proxjax.state import ENERGY_STREAM, NOISE_STREAM, State, StepInfo, stream_key
+from proxjax.state import State, StepInfo, energy_key, noise_key
 from proxjax.tracing import compiled, when
 
 Update = Callable[..., tuple[Array, ProxInfo]]
@@ -41,7 +41,7 @@ def take_step(
         raise TypeError(f"state must come from init, got a {type(state).__name__}")
     if state.particles.ndim != 2:
         raise ValueError(f"state must be one cloud, got {state.particles.shape}; use sweep")
-    variation = energy(state.particles, state.weights, stream_key(state, ENERGY_STREAM))
+    variation = energy(state.particles, state.weights, energy_key(state))
     return advance(state, variation, hyper, solver, update)
 
 
@@ -60,9 +60,10 @@ def advance(
     )
     potential += hyper.weight_decay * squared_norms(old) / 2
     drift, optimizer_state = _transform(state, gradient + hyper.weight_decay * old)
-    new = euler_maruyama(stream_key(state, NOISE_STREAM), old, drift, hyper)
+    new = euler_maruyama(noise_key(state), old, drift, hyper)
     moved, solved, skipped = _reweigh(state, new, potential, hyper, solver, update)
-    converged = solved.converged & valid(moved.weights, hyper, risk, potential, new)
+    strides = squared_norms(new - old)  # finite if `new` is, and the skip has them already
+    converged = solved.converged & valid(moved.weights, hyper, risk, potential, strides)
     return (
         dataclasses.replace(moved, step=state.step + 1, _optimizer_state=optimizer_state),
         StepInfo(risk, solved.iterations, converged, skipped),

@@ -98,7 +98,7 @@ class Table(NamedTuple):
     def risk(self, plan: Plan, rows: int | None = None) -> Risk:
         """Log loss or squared loss, padded with weightless rows to a length that recurs."""
         rows = rows or rounded(len(self.x))
-        x, y, weight = (_pad(np.float32(part), rows) for part in self[:3])
+        x, y, weight = (_pad(part.astype(np.float32), rows) for part in self[:3])
         log_loss = optax.softmax_cross_entropy if y.ndim > 1 else optax.sigmoid_binary_cross_entropy
         loss = log_loss if self.classes else optax.squared_error
         batch = plan.batch(rows)
@@ -116,7 +116,7 @@ class Table(NamedTuple):
 def encode(labels: np.ndarray, classes: int) -> np.ndarray:
     """Class numbers as `Table.y` holds them."""
     one_hot = labels[:, None] == np.arange(classes)
-    return np.float32(one_hot[:, 1] if classes == 2 else one_hot)
+    return (one_hot[:, 1] if classes == 2 else one_hot).astype(np.float32)
 
 
 def moments(values: np.ndarray, weight: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:

@@ -126,7 +126,7 @@ def _prepare(state: Any, args: tuple, mesh: Mesh | None, step_fn: Any) -> tuple[
 
     def scan(journal: Journal, count: int) -> tuple[Any, History]:
         if size is None:
-            return scan_steps(journal.state, *args, count, **options)
+            return scan_steps(journal.state, *(*args, count), **options)
         # A failed lane repeats a healthy one, or its hopeless solves would slow down the rest.
         alive = journal.alive()
         lanes = np.where(alive, np.arange(size), alive.argmax())
@@ -165,7 +165,7 @@ def _take_piece(
 
     steps = to_host(journal.state.step)
     failures = tuple(
-        (int(lane), _explain(steps.flat[lane], entry.iterations.flat[lane], solver))
+        (int(lane), _explain(steps.flat[lane], np.ravel(entry.iterations)[lane], solver))
         for lane in np.flatnonzero(alive & ~good)
     )
     blank = jax.tree.map(lambda a: np.full_like(a, np.nan if a.dtype.kind == "f" else 0), entry)

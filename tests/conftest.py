@@ -2,6 +2,17 @@ import jax
 import pytest
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation(request):
+    """Halves the suite's time. Tests of rounding set OPTIMISED, to compile as users do."""
+    quick = not getattr(request.module, "OPTIMISED", False)
+    jax.config.update("jax_disable_most_optimizations", quick)
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(quick))  # for child processes
+        yield
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

@@ -231,3 +231,11 @@ def test_float32_particles_stay_float32_when_float64_is_on(x64, strict):
 def test_one_particle():
     state, info = pj.step(pj.init(KEY, np.ones((1, 5)), mass=3), setup()[1], HYPER)
     assert (state.weights[0], info.converged, info.skipped) == (3, True, True)
+
+
+@pytest.mark.parametrize("baseline", ["in_jax", "in_torch"])
+def test_the_benchmarks_baseline_equals_paper_step(baseline):
+    pytest.importorskip(baseline.removeprefix("in_"))
+    from benchmarks import literal
+
+    literal.check("wdbc", getattr(literal, baseline))

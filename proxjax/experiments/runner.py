@@ -18,7 +18,7 @@ from proxjax.trajectory import History
 
 
 class Result(NamedTuple):
-    """`scores` has one entry for each β; with several, `state` and `history` have a lane for each."""
+    """`scores` has an entry for each β. With several, `state` and `history` have a lane each."""
 
     scores: list[dict[str, Any]]
     state: State
@@ -53,7 +53,7 @@ def run_experiment(
         record=jax.tree_util.Partial(_test_risks, job.test_energy),
         checkpoint=checkpoint,
     )
-    columns = {
+    columns: dict[str, Any] = {
         "beta": np.asarray(recipe.beta, float),
         "steps": state.step,
         "converged": history.converged.all(axis=-1),

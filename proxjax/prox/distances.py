@@ -1,5 +1,6 @@
 """Squared distances between clouds, exactly or by a matrix product."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -11,17 +12,25 @@ from proxjax import blocks
 from proxjax.tracing import matvec, unfused
 
 FEW_COORDINATES = 4  # up to here, differences fuse into one pass and are as fast as a product
+GROUP = 16  # coordinates a pass; with 8 or fewer, XLA leaves the loop five times slower
 
 
 def by_differences(a: Float[Array, "M p"], b: Float[Array, "N p"]) -> Float[Array, "M N"]:
     """Accurate however far the clouds lie from the origin, and never holds M × N × p numbers."""
 
     @jax.checkpoint
-    def add(total: Array, coordinate: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + jnp.square(coordinate[0][:, None] - coordinate[1][None]), None
+    def part(left: Float[Array, "k M"], right: Float[Array, "k N"]) -> Array:
+        squares = (jnp.square(u[:, None] - v[None]) for u, v in zip(left, right, strict=True))
+        return functools.reduce(jnp.add, squares)
 
-    zeros = jnp.zeros((len(a), len(b)), a.dtype)
-    return lax.scan(add, zeros, (a.T, unfused(lambda: b.T)), unroll=8)[0]
+    def grouped(cloud: Array) -> Float[Array, "groups k N"]:
+        padded = jnp.pad(cloud.T, ((0, -cloud.shape[1] % GROUP), (0, 0)))
+        return padded.reshape(-1, GROUP, len(cloud))
+
+    if a.shape[1] <= GROUP:
+        return part(a.T, unfused(lambda: b.T))
+    zeros, groups = jnp.zeros((len(a), len(b)), a.dtype), (grouped(a), unfused(lambda: grouped(b)))
+    return lax.scan(lambda total, group: (total + part(*group), None), zeros, groups)[0]
 
 
 def by_product(a: Float[Array, "M p"], b: Float[Array, "N p"]) -> Float[Array, "M N"]:

@@ -21,6 +21,7 @@ from proxjax.prox import distances
 from proxjax.tracing import any_lane, matvec, when
 
 STORED_ENTRIES = 2**26  # a larger kernel is computed afresh, block by block, at each use
+COPIES = 4  # arrays of a block's size that may be alive at once
 LEEWAY = 20  # how far from 0 a row's greatest log-entry may be
 PRODUCT_RANGE = 500  # distances by product cost 6e-8 R²/ε in L1, so they serve up to this R²/ε
 
@@ -45,13 +46,13 @@ def applier(problem: Problem, scaling: Float[Array, " N"]) -> Callable[[Array], 
         return matvec(sent, kernel)
 
     if size**2 <= STORED_ENTRIES:
-        kernel = jnp.exp(log_kernel(rows))
+        kernel = blocks.map_rows(lambda block: jnp.exp(log_kernel(block)), rows, COPIES * size)
         return lambda z: pull(kernel, problem.weights, z)
     return lambda z: blocks.sum_rows(
         lambda block, weights: pull(jnp.exp(log_kernel(block)), weights, z),
         rows,
         problem.weights,
-        size,
+        COPIES * size,
     )
 
 
@@ -63,7 +64,7 @@ def log_received(problem: Problem, scaling: Float[Array, " N"]) -> Float[Array, 
         log_plan = jax.nn.log_softmax(log_kernel(rows), axis=1) + jnp.log(weights)[:, None]
         return jax.nn.logsumexp(log_plan, axis=0)
 
-    return blocks.sum_rows(block, rows, problem.weights, len(scaling), log=True)
+    return blocks.sum_rows(block, rows, problem.weights, COPIES * len(scaling), log=True)
 
 
 def _log_kernel(problem: Problem, scaling: Array) -> tuple[Any, Callable[[Any], Array]]:
@@ -78,7 +79,7 @@ def _log_kernel(problem: Problem, scaling: Array) -> tuple[Any, Callable[[Any], 
         return boost - (cost(points) / 2 + hyper.step_size * climb) * (1 / hyper.epsilon)
 
     def row_maxima() -> Array:
-        return blocks.map_rows(lambda rows: logits(*rows).max(axis=1), rows, len(new))
+        return blocks.map_rows(lambda rows: logits(*rows).max(axis=1), rows, COPIES * len(new))
 
     # A row's maximum lies between its diagonal entry and its best score at no cost. While those
     # are close, their middle serves as well, and spares a pass over all pairs.

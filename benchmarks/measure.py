@@ -1,0 +1,52 @@
+"""Time functions side by side, and print Markdown tables."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - began
+
+
+def race(*functions: Callable[[], Any], rounds: int = 7) -> list[float]:
+    """Each one's median time once warm. They take turns, so a busy machine slows all alike."""
+    times = [[seconds(function) for function in functions] for _ in range(rounds + 1)]
+    return np.median(times[1:], axis=0).tolist()
+
+
+def compile_seconds(function: Callable[[], Any]) -> float:
+    """Tracing and compiling: a cold call less a warm one."""
+    jax.clear_caches()
+    return seconds(function) - seconds(function)
+
+
+def gemm_rate() -> float:
+    """FLOP/s of a large product, in full float32."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    a, product = jnp.ones((size, size)), jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
+    return 2 * size**3 / min(seconds(lambda: product(a)) for _ in range(10))
+
+
+def machine() -> str:
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+
+
+def spread(values: Any, style: str = ".3f") -> str:
+    """The mean and the standard deviation."""
+    deviation = f" ± {np.std(values, ddof=1):{style}}" if len(values) > 1 else ""
+    return f"{np.mean(values):{style}}{deviation}"
+
+
+def print_table(header: list[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Each row as soon as it is measured."""
+    print("\n|", " | ".join(header), "|\n|" + "---|" * len(header))
+    for row in rows:
+        print("|", " | ".join(map(str, row)), "|", flush=True)

@@ -1,0 +1,122 @@
+"""How time grows with rows and particles, and the peak memory of the largest jobs."""
+
+import functools
+import multiprocessing
+import resource
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+
+import proxjax as pj
+from benchmarks.measure import print_table, race, seconds
+
+SOLVED = pj.Hyper(1e3, 0.1, epsilon=10)  # a kernel that spans the cloud
+SKIPPED = pj.Hyper(1e5, 1e-4, epsilon=1e-5)
+FIGURE = "docs/figures/scaling.png"
+
+
+def table(rows: int, features: int, outputs: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    x = np.random.default_rng(0).standard_normal((rows, features), np.float32)
+    return x, np.sin(x[:, :outputs] if outputs else x[:, 0])
+
+
+def problem(
+    size: int, rows: int, features: int = 30, outputs: int | None = None, **options: Any
+) -> tuple[pj.State, pj.Risk]:
+    neuron = pj.DenseNeuron(outputs=outputs)
+    particles = np.random.default_rng(1).normal(size=(size, neuron.size(features)))
+    state = pj.init(jax.random.key(0), particles / np.sqrt(features))
+    return state, pj.Risk(*table(rows, features, outputs), neuron, **options)
+
+
+def step_time(hyper: pj.Hyper, size: int, rows: int, **options: Any) -> float:
+    state, risk = problem(size, rows, **options)
+    state, info = pj.step(state, risk, hyper)  # sets the anchor
+    assert info.converged
+    assert info.skipped == (hyper is SKIPPED)
+    steps = int(np.clip(0.2 / seconds(lambda: pj.step(state, risk, hyper)), 1, 200))
+    run = functools.partial(pj.run, state, risk, hyper, steps, every=steps)
+    return race(run, rounds=3)[0] / steps
+
+
+def plot_times() -> Iterator[list[Any]]:
+    figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), sharey=True, layout="constrained")
+    rows, sizes = [400, 4000, 40_000, 400_000], [300, 1000, 3000, 10_000, 30_000]
+    for ax, counts, label, measure in [
+        (axes[0], rows, "all rows", lambda n: step_time(SKIPPED, 1000, n)),
+        (axes[0], rows, "batches of 256", lambda n: step_time(SKIPPED, 1000, n, batch_size=256)),
+        (axes[1], sizes, "update skipped", lambda size: step_time(SKIPPED, size, 400)),
+        (axes[1], sizes, "update solved", lambda size: step_time(SOLVED, size, 400)),
+    ]:
+        times = [1e3 * measure(count) for count in counts]
+        ax.loglog(counts, times, "o-", label=label)
+        ax.legend()
+        yield [label, "; ".join(f"{n:,}: {t:.3g}" for n, t in zip(counts, times, strict=True))]
+    axes[0].set(xlabel="rows (1,000 particles)", ylabel="ms a step")
+    axes[1].set(xlabel="particles (400 rows)")
+    figure.savefig(FIGURE, dpi=110)
+
+
+def many_particles() -> None:
+    info = pj.step(*problem(50_000, 400), SOLVED)[1]
+    assert info.converged
+    assert not info.skipped
+
+
+def many_rows() -> None:
+    state, risk = problem(1000, 1_000_000)
+    state, info = pj.step(state, risk, SOLVED)
+    assert info.converged
+    assert np.isfinite(pj.predict(state, risk.data.x)).all()
+
+
+def long_gradient() -> None:
+    state, risk = problem(1000, 399)
+
+    def final_risk(step_size: float) -> jax.Array:
+        return pj.run(state, risk, pj.Hyper(1e5, step_size), 10_000)[1].risk[-1]
+
+    assert np.isfinite(jax.grad(final_risk)(0.01))
+
+
+def long_run(steps: int) -> None:
+    assert pj.train(*problem(16, 32, 2), SOLVED, steps)[0].step == steps
+
+
+def long_table() -> None:
+    from proxjax.sklearn import ProxLearnRegressor
+
+    x, y = table(200_000, 50)
+    assert ProxLearnRegressor(random_state=0).fit(x, y).score(x, y) > 0.9
+
+
+def footprint(job: Callable[[], None]) -> list[str]:
+    elapsed = seconds(job)
+    return [f"{elapsed:.1f}", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f}"]
+
+
+def memory_rows() -> Iterator[list[Any]]:
+    jobs = {
+        "50,000 particles, one step with a full solve": many_particles,
+        "1,000 particles on 1,000,000 × 30, one step and `predict`": many_rows,
+        "`jax.grad` through 10,000 steps at WDBC's size": long_gradient,
+        "`train`, 10,000 steps of 16 particles": functools.partial(long_run, 10**4),
+        "`train`, 1,000,000 steps of 16 particles": functools.partial(long_run, 10**6),
+        "`ProxLearnRegressor().fit` on 200,000 × 50": long_table,
+    }
+    # A server forks them, since on Linux a spawned process starts with its parent's peak.
+    context = multiprocessing.get_context("forkserver")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for label, job in jobs.items():
+            yield [label, *pool.submit(footprint, job).result()]
+
+
+def main() -> None:
+    print_table(["a step with", "size: ms"], plot_times())
+    print_table(
+        ["in a fresh process", "seconds, compiling included", "peak host GB"], memory_rows()
+    )

@@ -56,7 +56,9 @@ def tables(folder: Path | None) -> Iterator[tuple[str, Any, Any]]:
 def scores(x: Any, y: Any, seed: int) -> list[float]:
     """Accuracy or R², on a quarter of the rows."""
     classes = y.dtype.kind != "f"
-    x, x_test, y, y_test = train_test_split(x, y, random_state=seed, stratify=y if classes else None)
+    x, x_test, y, y_test = train_test_split(
+        x, y, random_state=seed, stratify=y if classes else None
+    )
     if classes:
         ours, rivals = ProxLearnClassifier, [MLPClassifier(random_state=seed), SVC()]
     else:

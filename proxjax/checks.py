@@ -130,7 +130,7 @@ def table(name: str, value: Any, keep_integers: bool = False) -> PyTree[Array]:
         arrays.append(jnp.asarray(array))
     if len(lengths := {len(array) for array in arrays}) != 1:
         raise ValueError(f"{name} must hold arrays of one length, got {sorted(lengths)} rows")
-    return tree.unflatten(arrays)
+    return jax.tree.unflatten(tree, arrays)
 
 
 def cast(tree: PyTree, dtype: Any) -> PyTree:

@@ -67,7 +67,9 @@ class Data(eqx.Module):
         x, y, weight = checks.cast(rows, dtype)
         shares = (jnp.ones(len(y), dtype) if weight is None else weight) / len(y)
         width = scratch(network, x)
-        return blocks.sum_rows(lambda xy, share: function(*xy, share), (x, y), shares, width)
+        return blocks.sum_rows(
+            lambda xy, share: function(xy[0], xy[1], share), (x, y), shares, width
+        )
 
     def risk(self, prediction: Array, y: Array, shares: Array) -> Float[Array, ""]:
         """A block's part of the risk: summed over outputs, averaged over rows."""

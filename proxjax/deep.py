@@ -137,7 +137,8 @@ def _step(network: Network, energy: Risk, hyper: Hyper, solver: Any) -> tuple[Ne
     layers, infos = list(network._arrays), []
     for i, layer in enumerate(layers):
         if isinstance(layer, Cloud):
-            state, info = advance(layer.state, (risk, *parts[i]), hyper, solver, prox_update)
+            variation = risk, parts[i][0], parts[i][1]
+            state, info = advance(layer.state, variation, hyper, solver, prox_update)
             layers[i], parts[i] = dataclasses.replace(layer, state=state), None
             infos.append(info)
     trained = [_parameters(layer) for layer in layers]

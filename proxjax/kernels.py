@@ -77,8 +77,10 @@ def _predict(
     x: PyTree, particles: Array, weights: Array, weighted: Any, *, neuron: Neuron
 ) -> Array:
     if particles.ndim > 2:
-        one = functools.partial(_predict, neuron=neuron)
-        return jax.lax.map(lambda cloud: one(x, *cloud, weighted), (particles, weights))
+        return jax.lax.map(
+            lambda lane: _predict(x, lane[0], lane[1], weighted, neuron=neuron),
+            (particles, weights),
+        )
     x = checks.cast(x, particles.dtype)
     weights = jnp.where(weighted, weights, 1 / len(weights))
     network = functools.partial(mix, neuron, particles, weights)

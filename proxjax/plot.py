@@ -108,7 +108,7 @@ def heat_map(
     cells = np.ma.masked_invalid(sums / np.where(counts, counts, np.nan))
     image = ax.imshow(cells, origin="lower", aspect="auto")
     for (i, j), value in np.ma.ndenumerate(cells):
-        colour = "white" if image.norm(float(value)) < 0.5 else "black"
+        colour = "white" if value < (cells.min() + cells.max()) / 2 else "black"
         ax.text(j, i, f"{value:.3g}", ha="center", va="center", color=colour)
     ax.set_xticks(range(len(columns)), [f"{value:.3g}" for value in columns])
     ax.set_yticks(range(len(rows)), [f"{value:.3g}" for value in rows])

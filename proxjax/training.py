@@ -125,12 +125,13 @@ def _prepare(state: Any, args: tuple, mesh: Mesh | None, step_fn: Any) -> tuple[
             state = _repeat(state, size)
 
     def scan(journal: Journal, count: int) -> tuple[Any, History]:
+        arguments: Any = (journal.state, *args, count)
         if size is None:
-            return scan_steps(journal.state, *(*args, count), **options)
+            return scan_steps(*arguments, **options)
         # A failed lane repeats a healthy one, or its hopeless solves would slow down the rest.
         alive = journal.alive()
         lanes = np.where(alive, np.arange(size), alive.argmax())
-        return scan_lanes(lanes, mesh, journal.state, *args, count, **options)
+        return scan_lanes(lanes, mesh, *arguments, **options)
 
     # Zero steps lay the state out on the devices. It is then held to that layout, since another
     # would mean another program, and other rounding.

@@ -120,7 +120,8 @@ def scan_steps(
             state, info = lax.fori_loop(0, count, lambda k, c: next_step(c, k)[0], (state, blank))
         else:
             (state, info), _ = _scan(next_step, (state, blank), every)
-        return state, History(state.step, *info, None if record is None else record(state))
+        recorded = None if record is None else record(state)
+        return state, History(step=state.step, record=recorded, **info._asdict())
 
     return _scan(window, state, entries)
 

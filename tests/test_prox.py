@@ -9,6 +9,7 @@ import proxjax as pj
 from proxjax import blocks
 from proxjax.prox import kernel
 
+OPTIMISED = True
 # weights, positions, potential, (beta, h, epsilon), the right new weights
 TRAPS = {
     "cancellation": ([.7, .2, .1], [0, .1, 1e4], [0, 0, 0], (1e4, .1, .01), [.51117, .38883, .1]),

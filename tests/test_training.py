@@ -19,6 +19,7 @@ import proxjax as pj
 from proxjax import checkpoint, training
 from proxjax.journal import Journal
 
+OPTIMISED = True
 SAVED = Path(__file__).parent / "fixtures/format-1.npz"
 RISKY = pj.grid(beta=20, step_size=[0.05, 1e4, 0.02], weight_decay=0.01)
 

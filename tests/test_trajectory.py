@@ -12,6 +12,7 @@ import proxjax as pj
 from proxjax import sweeps
 from proxjax.tracing import when
 
+OPTIMISED = True
 # The first two solve every step, the others never.
 GRID = pj.grid(beta=[20, 1e6], step_size=0.02, weight_decay=[0, 0.1])
 

@@ -103,5 +103,5 @@ def _solve_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Ite
         return jax.scipy.sparse.linalg.cg(operator, y, tol=tol, maxiter=1000)[0]
 
     d_log = lax.custom_linear_solve(operator, pushed / root, invert, symmetric=True) / root
-    no_count = np.zeros((), jax.dtypes.float0)
+    no_count: Any = np.zeros((), jax.dtypes.float0)
     return end, Iterate(direct - stiffness * d_log, d_log, jnp.zeros_like(tol), no_count)

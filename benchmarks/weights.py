@@ -1,0 +1,78 @@
+"""Do the weights help? `step` against `langevin_step`: python -m benchmarks.weights"""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+
+import proxjax as pj
+from benchmarks.measure import machine, print_table
+from proxjax.experiments import EXPERIMENTS
+
+NAMES, BETAS, SIZES, SEEDS = ["sinusoid", "banana", "wdbc"], [1e2, 1e4], [50, 400], range(3)
+STEP_SIZE, DECAY, STEPS, EVERY = 0.3, 1e-3, 2000, 50
+# ε in units of h/β. None is `langevin_step`.
+WIDTHS = {"no weights": None, "ε = h/β": 1, "10 h/β": 10, "10³ h/β": 1e3, "10⁶ h/β": 1e6}
+FIGURE = "docs/figures/weights.png"
+
+
+def observe(test: pj.Risk, state: pj.State) -> tuple[jax.Array, jax.Array]:
+    risk = test(state.particles, state.weights, jax.random.key(0))[0]
+    return risk, pj.effective_sample_size(state) / len(state.weights)
+
+
+def trial(name: str, beta: float, size: int, width: float | None, seed: int) -> tuple[Any, ...]:
+    """Test risk over time, the last ESS/N, seconds, and whether every solve converged."""
+    split = EXPERIMENTS[name].split(seed)
+    train, test = (
+        pj.Risk((x - split.x.mean(0)) / split.x.std(0), 2 * y - 1 if split.classes else y)
+        for x, y in (split[:2], split[2:])
+    )
+    particles = np.random.default_rng(seed).normal(size=(size, 2 + split.x.shape[1]))
+    particles[:, 2:] /= np.sqrt(split.x.shape[1])
+    state = pj.init(jax.random.key(seed), particles)  # the same key, so the same noise
+    hyper = pj.Hyper(beta, STEP_SIZE, (width or 1) * STEP_SIZE / beta, DECAY)
+    step_fn, record = pj.step if width else pj.langevin_step, jax.tree_util.Partial(observe, test)
+    began = time.perf_counter()
+    _, history = pj.run(state, train, hyper, STEPS, step_fn=step_fn, every=EVERY, record=record)
+    risk, share = np.asarray(history.record)
+    return risk, share[-1], time.perf_counter() - began, history.converged.all()
+
+
+def rows(axes: Any) -> Iterator[list[Any]]:
+    for name, beta, size in itertools.product(NAMES, BETAS, SIZES):
+        cells, times = [], []
+        for label, width in WIDTHS.items():
+            trials = [trial(name, beta, size, width, seed) for seed in SEEDS]
+            risk, share, seconds, converged = map(np.array, zip(*trials, strict=True))
+            times.append(seconds[1:].mean())  # the first may have compiled
+            late = risk[:, -10:].mean(axis=1)
+            cell = f"{late.mean():.3f} ± {late.std(ddof=1):.3f}"
+            if width:
+                cell += f" ({share.mean():.2f}, {times[-1] / times[0]:.1f}×)"
+            cells.append(cell + ("" if converged.all() else " †"))
+            if (beta, size) == (BETAS[-1], SIZES[-1]):
+                progress, style = np.arange(EVERY, STEPS + 1, EVERY), "-" if width else "k--"
+                above, below = axes[:, NAMES.index(name)]
+                above.loglog(progress, risk.mean(0), style, label=label, zorder=2 if width else 3)
+                below.loglog(times[-1] * progress / STEPS, risk.mean(0), style)
+                above.set(title=name, xlabel="step")
+                below.set(xlabel="seconds")
+        yield [name, f"{beta:g}", size, *cells]
+
+
+def main() -> None:
+    print(f"{machine()}. Test risk (ESS/N, time against no weights); † some solve gave up.")
+    figure, axes = plt.subplots(2, 3, figsize=(11, 6), sharey="col", layout="constrained")
+    print_table(["data", "β", "N", *WIDTHS], rows(axes))
+    axes[0, 0].legend()
+    figure.supylabel("test risk")
+    figure.savefig(FIGURE, dpi=100)
+
+
+if __name__ == "__main__":
+    main()

@@ -9,7 +9,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from proxjax.energy import Risk, Variation
 from proxjax.hyper import Hyper, Solver
-from proxjax.mixture import combine, factors, mix
+from proxjax.mixture import correlate, factors, mix
 from proxjax.prox import ProxInfo, prox_update
 from proxjax.state import State, StepInfo
 from proxjax.steps import take_step
@@ -32,17 +32,17 @@ def paper_step(
 
 def _variation(risk: Risk, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
     def block(x: PyTree, y: Array, shares: Array) -> Variation:
-        def summed_potential(weights_left: Array, theta: Array) -> tuple[Array, Array]:
-            """ωᵀ(v + Uρ) = <Pᵀω, f - 2y>/n, whose gradients at ω = 1 are ψ and g."""
-            parts = factors(risk.neuron, theta, x)
-            prediction = combine(parts, weights)
-            value = risk.data.risk(prediction, y, shares)
-            terms = combine(parts, weights_left) * (prediction - 2 * y)
-            return jnp.tensordot(shares, terms, 1).sum(), value
+        prediction, total = network(x), mix(risk.neuron, particles, jnp.ones_like(weights), x)
+        left, right = (jnp.einsum("j,j...->j...", shares, a) for a in (prediction - 2 * y, total))
 
-        differentiate = jax.grad(summed_potential, (0, 1), has_aux=True)
-        (potential, gradient), value = differentiate(jnp.ones_like(weights), particles)
-        return value, potential, gradient
+        def summed_potential(theta: Array) -> tuple[Array, Array]:
+            """Its gradient is that of 1ᵀ(v + Uρ) = <Pᵀ1, Pᵀρ - 2y>/n, by the product rule."""
+            parts = factors(risk.neuron, theta, x)
+            potential = correlate(parts, left)
+            return jnp.sum(potential + weights * correlate(parts, right)), potential
+
+        gradient, potential = jax.grad(summed_potential, has_aux=True)(particles)
+        return risk.data.risk(prediction, y, shares), potential, gradient
 
     network = functools.partial(mix, risk.neuron, particles, weights)
     return risk.data.total(block, key, network, particles.dtype)

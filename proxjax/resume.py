@@ -20,8 +20,9 @@ SAMPLES = 64
 class Keeper:
     """The checkpoint of one run.
 
-    Arrays are recognised by their hashes. Functions have no stable hash, so a change of neuron,
-    loss, optimiser or record has to show in `probe`, the outcome of the run's first steps.
+    Data is recognised by its hash. The first state is kept whole, since another JAX may round it
+    differently. Functions have no stable hash, so a change of neuron, loss, optimiser or record
+    has to show in `probe`, the outcome of the run's first steps.
     """
 
     def __init__(
@@ -29,11 +30,10 @@ class Keeper:
     ) -> None:
         self.path, self.start, self.entry, self.hyper = path, start, probe[1], hyper
         self.digests = {name: _digest(value) for name, value in fixed.items()}
-        self.digests["start"] = _digest(_telling(start))
-        leaves = {name: to_host(leaf).ravel() for name, leaf in _telling(probe).items()}
+        self.first = _telling("start", start)
         self.probe = {
-            name: leaf[:: leaf.size // SAMPLES + 1]
-            for name, leaf in leaves.items()
+            name: leaf.ravel()[:: leaf.size // SAMPLES + 1]
+            for name, leaf in _telling("probe", probe).items()
             if leaf.dtype.kind == "f"
         }
 
@@ -41,7 +41,7 @@ class Keeper:
         arrays = named("state", journal.state) | named("history", journal.history())
         arrays = {name: to_host(leaf) for name, leaf in arrays.items()}
         header = {"done": journal.done, "every": journal.every, "failures": journal.failures}
-        arrays |= self.probe | self._settings(journal.done)
+        arrays |= self.first | self.probe | self._settings(journal.done)
         if writer:
             checkpoint.write(self.path, header | {"digests": self.digests}, arrays)
 
@@ -63,6 +63,9 @@ class Keeper:
         for name, digest in self.digests.items():
             if header["digests"].get(name) != digest:
                 return f"its {name} differs"
+        for name, values in self.first.items():
+            if not _close(arrays.get(name), values, rtol=1e-5 * (values.dtype.kind == "f"), atol=0):
+                return "its start differs"
         for name, values in self.probe.items():
             # Loose enough for another machine's rounding.
             scale = np.abs(values[np.isfinite(values)]).max(initial=0)
@@ -83,9 +86,9 @@ class Keeper:
         return {name: to_host(leaf) for name, leaf in named("hyper", hyper).items()}
 
 
-def _telling(tree: PyTree) -> dict[str, Any]:
+def _telling(prefix: str, tree: PyTree) -> Arrays:
     # The anchor only saves time, and a later version may keep another.
-    return {name: leaf for name, leaf in named("probe", tree).items() if "_anchor" not in name}
+    return {name: to_host(a) for name, a in named(prefix, tree).items() if "_anchor" not in name}
 
 
 def _digest(tree: PyTree) -> str:
@@ -97,7 +100,7 @@ def _digest(tree: PyTree) -> str:
 
 
 def _close(saved: np.ndarray | None, present: np.ndarray, rtol: float, atol: float) -> bool:
-    if saved is None or saved.shape != present.shape:
+    if saved is None or (saved.shape, saved.dtype) != (present.shape, present.dtype):
         return False
     return np.allclose(saved, present, rtol, atol, equal_nan=True)
 

@@ -202,10 +202,12 @@ class ProxLearnRegressor(RegressorMixin, _ProxLearn):
             raise ValueError(f"warm_start needs the same targets as before, got shape {y.shape}")
         y = y.copy()
         y[~kept] = self.target_mean_
-        return tabular.standardise(y, self.target_mean_, self.target_scale_)
+        y = tabular.standardise(y, self.target_mean_, self.target_scale_)
+        return y.ravel() if y.size == len(y) else y  # one column fits exactly as a vector does
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        return self._network(X) * self.target_scale_ + self.target_mean_
+        outputs = self._network(X).reshape(-1, *self.target_mean_.shape)
+        return outputs * self.target_scale_ + self.target_mean_
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

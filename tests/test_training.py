@@ -104,6 +104,17 @@ def test_another_run_is_refused(tmp_path, cause, change):
     assert path.read_bytes() == before
 
 
+def test_a_start_that_differs_by_rounding_alone_resumes(tmp_path):
+    particles, weights, x, y = problem()
+    for steps, factor in (5, 1), (10, 1 + 2e-7):
+        start = pj.init(KEY, factor * particles, factor * weights)
+        end, _ = pj.train(start, pj.Risk(x, y), HYPER, steps, checkpoint=tmp_path / "run")
+    assert end.step == 10
+    other = pj.init(jax.random.key(1), particles, weights)
+    with pytest.raises(pj.CheckpointError, match="start differs"):
+        pj.train(other, pj.Risk(x, y), HYPER, 20, checkpoint=tmp_path / "run")
+
+
 def falling(rate, step):
     return pj.Hyper(20, 0.05 / (1 + rate * jnp.maximum(step - 5, 0)))
 

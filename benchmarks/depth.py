@@ -20,7 +20,7 @@ ADAM = optax.scale_by_adam(b2=0.99)
 def sample(rng: np.random.Generator, rows: int) -> tuple[np.ndarray, np.ndarray]:
     """Concentric shells: a simple function of a simple function."""
     x = rng.uniform(-1, 1, (rows, FEATURES))
-    return x, np.cos(2 * np.pi * np.sum(x * x, axis=1))
+    return x, np.cos(np.pi * np.sum(x * x, axis=1))
 
 
 def network(seed: int, size: int, residual_layers: int) -> deep.Network:

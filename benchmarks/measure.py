@@ -16,10 +16,13 @@ def seconds(function: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
+def laps(*functions: Callable[[], Any], rounds: int) -> np.ndarray:
+    """Their times once warm, a row a round. They take turns, so a busy machine slows all alike."""
+    return np.array([[seconds(function) for function in functions] for _ in range(rounds + 1)][1:])
+
+
 def race(*functions: Callable[[], Any], rounds: int = 7) -> list[float]:
-    """Each one's median time once warm. They take turns, so a busy machine slows all alike."""
-    times = [[seconds(function) for function in functions] for _ in range(rounds + 1)]
-    return np.median(times[1:], axis=0).tolist()
+    return np.median(laps(*functions, rounds=rounds), axis=0).tolist()
 
 
 def compile_seconds(function: Callable[[], Any]) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 import proxjax as pj
 from benchmarks import against_ott, literal, scaling
 from benchmarks.literal import talk_job
-from benchmarks.measure import compile_seconds, gemm_rate, machine, print_table, race
+from benchmarks.measure import compile_seconds, gemm_rate, laps, machine, print_table, race
 from proxjax.experiments.recipes import Job
 from proxjax.state import Anchor
 
@@ -52,13 +52,15 @@ def paper_rows() -> Iterator[list[Any]]:
         compiling, history = compile_seconds(run), run()[1]
         assert history.converged.all()
         assert not (variant and history.skipped.any())
-        ours, theirs = np.divide(race(run, baseline(job, 10)), [200, 10])
+        rounds = laps(run, baseline(job, 10), rounds=25) / [200, 10]
+        (ours, theirs), ratios = np.median(rounds, axis=0), rounds[:, 1] / rounds[:, 0]
+        ratio = f"{theirs / ours:.1f}× ({ratios.min():.1f} to {ratios.max():.1f})"
         # A product forward and one back, and one for the distances unless the update is skipped.
         size, rows = len(job.state.weights), len(job.energy.data.y)
         floor = job.state.particles.size * (4 * rows + 2 * size * ~history.skipped.all()) / rate
         against = "PyTorch" if baseline is literal.in_torch else "JAX"
         times = [f"{1e3 * t:.2f}" for t in (theirs, ours, floor)]
-        yield [name + variant, against, *times, f"{theirs / ours:.1f}×", target, f"{compiling:.1f}"]
+        yield [name + variant, against, *times, ratio, target, f"{compiling:.1f}"]
 
 
 def plain_neuron(theta: jax.Array, x: jax.Array) -> jax.Array:
@@ -108,7 +110,9 @@ def main(parts: list[str]) -> None:
     print(f"{machine()}; float32 GEMM at {gemm_rate() / 1e9:.0f} GFLOP/s")
     if "paper" in parts:
         times = ["baseline ms", "proxjax ms", "floor ms"]
-        print_table(["job", "baseline", *times, "ratio", "target", "compile s"], paper_rows())
+        print_table(
+            ["job", "baseline", *times, "ratio (range)", "target", "compile s"], paper_rows()
+        )
     if "prox" in parts:
         against_ott.main()
     if "interfaces" in parts:

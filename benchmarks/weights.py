@@ -8,15 +8,26 @@ from typing import Any
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+import optax
 
 import proxjax as pj
 from benchmarks.measure import machine, print_table
 from proxjax.experiments import EXPERIMENTS
 
-NAMES, BETAS, SIZES, SEEDS = ["sinusoid", "banana", "wdbc"], [1e2, 1e4], [50, 400], range(3)
-STEP_SIZE, DECAY, STEPS, EVERY = 0.3, 1e-3, 2000, 50
+NAMES, SEEDS = ["sinusoid", "banana", "wdbc"], range(3)
+DECAY, STEPS, EVERY = 1e-3, 2000, 50
+DRIFTS = {"plain": (None, 0.3), "Adam": (optax.scale_by_adam(b2=0.99), 0.05)}  # and step size
+SETTINGS = [*itertools.product(["plain"], [1e2, 1e4], [50, 400]), ("Adam", 1e4, 400)]  # β, N
+PLOTTED = ("plain", 1e4, 400)
 # ε in units of h/β. None is `langevin_step`.
-WIDTHS = {"no weights": None, "ε = h/β": 1, "10 h/β": 10, "10³ h/β": 1e3, "10⁶ h/β": 1e6}
+WIDTHS = {
+    "no weights": None,
+    "ε = h/β": 1,
+    "10 h/β": 10,
+    "10³ h/β": 1e3,
+    "10⁶ h/β": 1e6,
+    "10⁹ h/β": 1e9,
+}
 FIGURE = "docs/figures/weights.png"
 
 
@@ -25,17 +36,18 @@ def observe(test: pj.Risk, state: pj.State) -> tuple[jax.Array, jax.Array]:
     return risk, pj.effective_sample_size(state) / len(state.weights)
 
 
-def trial(name: str, beta: float, size: int, width: float | None, seed: int) -> tuple[Any, ...]:
+def trial(name: str, setting: tuple, width: float | None, seed: int) -> tuple[Any, ...]:
     """Test risk over time, the last ESS/N, seconds, and whether every solve converged."""
-    split = EXPERIMENTS[name].split(seed)
+    drift, beta, size = setting
+    (optimizer, step_size), split = DRIFTS[drift], EXPERIMENTS[name].split(seed)
     train, test = (
         pj.Risk((x - split.x.mean(0)) / split.x.std(0), 2 * y - 1 if split.classes else y)
         for x, y in (split[:2], split[2:])
     )
     particles = np.random.default_rng(seed).normal(size=(size, 2 + split.x.shape[1]))
     particles[:, 2:] /= np.sqrt(split.x.shape[1])
-    state = pj.init(jax.random.key(seed), particles)  # the same key, so the same noise
-    hyper = pj.Hyper(beta, STEP_SIZE, (width or 1) * STEP_SIZE / beta, DECAY)
+    state = pj.init(jax.random.key(seed), particles, optimizer=optimizer)  # the same noise for all
+    hyper = pj.Hyper(beta, step_size, (width or 1) * step_size / beta, DECAY)
     step_fn, record = pj.step if width else pj.langevin_step, jax.tree_util.Partial(observe, test)
     began = time.perf_counter()
     _, history = pj.run(state, train, hyper, STEPS, step_fn=step_fn, every=EVERY, record=record)
@@ -44,31 +56,32 @@ def trial(name: str, beta: float, size: int, width: float | None, seed: int) -> 
 
 
 def rows(axes: Any) -> Iterator[list[Any]]:
-    for name, beta, size in itertools.product(NAMES, BETAS, SIZES):
+    for name, setting in itertools.product(NAMES, SETTINGS):
         cells, times = [], []
-        for label, width in WIDTHS.items():
-            trials = [trial(name, beta, size, width, seed) for seed in SEEDS]
+        # The widths take turns, so a busy machine slows all alike.
+        rounds = [[trial(name, setting, w, seed) for w in WIDTHS.values()] for seed in SEEDS]
+        for (label, width), *trials in zip(WIDTHS.items(), *rounds, strict=True):
             risk, share, seconds, converged = map(np.array, zip(*trials, strict=True))
-            times.append(seconds[1:].mean())  # the first may have compiled
+            times.append(seconds.min())  # the first may have compiled
             late = risk[:, -10:].mean(axis=1)
             cell = f"{late.mean():.3f} ± {late.std(ddof=1):.3f}"
             if width:
                 cell += f" ({share.mean():.2f}, {times[-1] / times[0]:.1f}×)"
             cells.append(cell + ("" if converged.all() else " †"))
-            if (beta, size) == (BETAS[-1], SIZES[-1]):
+            if setting == PLOTTED:
                 progress, style = np.arange(EVERY, STEPS + 1, EVERY), "-" if width else "k--"
                 above, below = axes[:, NAMES.index(name)]
                 above.loglog(progress, risk.mean(0), style, label=label, zorder=2 if width else 3)
                 below.loglog(times[-1] * progress / STEPS, risk.mean(0), style)
                 above.set(title=name, xlabel="step")
                 below.set(xlabel="seconds")
-        yield [name, f"{beta:g}", size, *cells]
+        yield [name, "{}, {:g}, {}".format(*setting), *cells]
 
 
 def main() -> None:
     print(f"{machine()}. Test risk (ESS/N, time against no weights); † some solve gave up.")
     figure, axes = plt.subplots(2, 3, figsize=(11, 6), sharey="col", layout="constrained")
-    print_table(["data", "β", "N", *WIDTHS], rows(axes))
+    print_table(["data", "drift, β, N", *WIDTHS], rows(axes))
     axes[0, 0].legend()
     figure.supylabel("test risk")
     figure.savefig(FIGURE, dpi=100)

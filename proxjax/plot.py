@@ -21,16 +21,17 @@ def risk(histories: History | Sequence[History], ax: Axes | None = None) -> Axes
     """Risk against step: the median over runs or lanes, in a band from the least to the greatest.
 
     If the record is a dict, such as weighted and unweighted test risk, it draws each entry.
+    Runs may differ in length: each counts for as long as it lasted.
     """
     runs = [histories] if isinstance(histories, History) else list(histories)
-    runs = [run for run in runs if run.step.shape[-1] == max(r.step.shape[-1] for r in runs)]
     curves = [
         run.record if isinstance(run.record, dict) else {"training": run.risk} for run in runs
     ]
-    length, ax = runs[0].step.shape[-1], _axes(ax)
-    steps = np.concatenate([np.reshape(run.step, (-1, length)) for run in runs]).max(axis=0)
+    lanes = [lane for run in runs for lane in np.atleast_2d(run.step)]
+    steps, ax = np.unique(np.concatenate(lanes)), _axes(ax)
     for index, name in enumerate(sorted(curves[0], reverse=True)):
-        values = np.ma.masked_invalid(np.vstack([curve[name] for curve in curves]))
+        rows = zip(lanes, (row for c in curves for row in np.atleast_2d(c[name])), strict=True)
+        values = np.ma.masked_invalid([_resampled(steps, *row) for row in rows])
         (line,) = ax.plot(steps, np.ma.median(values, axis=0), "--" if index else "-", label=name)
         band = values.min(axis=0), values.max(axis=0)
         ax.fill_between(steps, *band, color=line.get_color(), alpha=0.2, linewidth=0)
@@ -119,6 +120,13 @@ def heat_map(
 
 def _axes(ax: Axes | None) -> Axes:
     return plt.subplots(figsize=(5, 3.8), layout="constrained")[1] if ax is None else ax
+
+
+def _resampled(steps: np.ndarray, own_steps: np.ndarray, values: np.ndarray) -> np.ndarray:
+    known = np.isfinite(values)
+    if not known.any():
+        return np.full(len(steps), np.nan)
+    return np.interp(steps, own_steps[known], values[known], np.nan, np.nan)
 
 
 def _columns(x: Any, count: int) -> np.ndarray:

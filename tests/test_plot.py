@@ -42,3 +42,13 @@ def test_the_heat_map_puts_each_lane_in_its_cell(ax):
     grid = pj.grid(beta=[2, 1], step_size=[10, 20, 30])
     cells = plot.heat_map(grid, grid.beta + grid.step_size, ax=ax).images[0].get_array()
     assert cells.tolist() == [[11, 12], [21, 22], [31, 32]]
+
+
+def test_risk_keeps_runs_of_other_lengths(ax):
+    def history(steps, values):
+        return pj.History(np.array(steps), np.array(values), None, None, None, None)
+
+    runs = [history([1, 2, 3], [1.0, 1, 1]), history([2, 4, 6], [3.0, 5, 7])]
+    (line,) = plot.risk([*runs, history([0], [np.nan])], ax).lines
+    np.testing.assert_array_equal(line.get_xdata(), [0, 1, 2, 3, 4, 6])
+    np.testing.assert_array_equal(line.get_ydata()[1:], [1, 2, 2.5, 5, 7])

@@ -26,8 +26,11 @@ def free_energy(state: State, energy: Energy, hyper: Hyper) -> Float[Array, ""]:
     Leonenko's nearest-neighbour estimate: its error is about 2/√N in a few dimensions, and its
     bias grows with p.
     """
-    if len(state.particles) < 2:
-        raise ValueError(f"state must have 2 particles or more, got {len(state.particles)}")
+    if state.particles.ndim != 2 or len(state.particles) < 2:
+        raise ValueError(
+            f"state must be one cloud of 2 particles or more, got {state.particles.shape}; "
+            "for a sweep, pass this in `record`"
+        )
     return _free_energy(state, energy, hyper)
 
 

@@ -30,6 +30,8 @@ def risk(histories: History | Sequence[History], ax: Axes | None = None) -> Axes
     lanes = [lane for run in runs for lane in np.atleast_2d(run.step)]
     steps, ax = np.unique(np.concatenate(lanes)), _axes(ax)
     for index, name in enumerate(sorted(curves[0], reverse=True)):
+        if np.shape(curves[0][name]) != runs[0].step.shape:
+            raise ValueError(f"record[{name!r}] must be one number a step, to be drawn")
         rows = zip(lanes, (row for c in curves for row in np.atleast_2d(c[name])), strict=True)
         values = np.ma.masked_invalid([_resampled(steps, *row) for row in rows])
         (line,) = ax.plot(steps, np.ma.median(values, axis=0), "--" if index else "-", label=name)

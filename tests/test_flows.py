@@ -100,3 +100,9 @@ def test_effective_sample_size():
     for weights, expected in ([1, 1, 1, 1], 4), ([0, 0, 5, 0], 1), ([3, 1, 0, 0], 1.6):
         state = pj.init(KEY, np.zeros((4, 1)), weights, mass=1e-30)
         assert pj.effective_sample_size(state) == pytest.approx(expected)
+
+
+def test_free_energy_refuses_a_batch_of_states():
+    states = jax.vmap(pj.init, (None, 0))(KEY, np.zeros((2, 3, 1)))
+    with pytest.raises(ValueError, match="one cloud"):
+        pj.free_energy(states, pj.Potential(bowl), pj.Hyper(1, 1))

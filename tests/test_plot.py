@@ -19,6 +19,8 @@ def test_risk_draws_the_median_and_the_range(ax):
     plot.risk([history(1.0), history(2.0), history(9.0)], ax)
     assert ax.lines[0].get_ydata().tolist() == [2, 2, 2]
     assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == {1, 9}
+    with pytest.raises(ValueError, match="one number"):
+        plot.risk(history(1.0)._replace(record={"mean": np.ones((3, 2))}), ax)
 
 
 def test_the_boundary_is_where_the_estimate_is_zero(ax):

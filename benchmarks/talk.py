@@ -23,11 +23,7 @@ from proxjax.experiments import EXPERIMENTS, DataError, run_experiment
 
 SEEDS = range(5)
 PAPER_SEEDS = {"wdbc": range(3), "semeion": range(1)}  # the long ones
-SEMEION_STEPS = {
-    10_000: 0.74,
-    100_000: 0.44,
-    1_000_000: 0.20,
-}  # and the test risk in the talk's figure
+SEMEION_STEPS = {10_000: 0.74, 100_000: 0.44}  # and the test risk in the talk's figure
 # JKO-ICNN, and SWGF with RealNVP, as the talk quotes them.
 PEERS = {"banana": (0.550, 0.559), "diabetes": (0.777, 0.778), "twonorm": (0.981, 0.981)}
 

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-import optax
 
 import proxjax as pj
-from benchmarks.measure import machine, print_table
+from benchmarks.measure import machine, print_table, spread
 from proxjax.experiments import EXPERIMENTS
+from proxjax.tabular import ADAM, Plan, Table, moments, standardise
 
 NAMES, SEEDS = ["sinusoid", "banana", "wdbc"], range(3)
 DECAY, STEPS, EVERY = 1e-3, 2000, 50
-DRIFTS = {"plain": (None, 0.3), "Adam": (optax.scale_by_adam(b2=0.99), 0.05)}  # and step size
+DRIFTS = {"plain": (None, 0.3), "Adam": (ADAM, 0.05)}  # and step size
 SETTINGS = [*itertools.product(["plain"], [1e2, 1e4], [50, 400]), ("Adam", 1e4, 400)]  # β, N
 PLOTTED = ("plain", 1e4, 400)
 # ε in units of h/β. None is `langevin_step`.
@@ -41,12 +41,11 @@ def trial(name: str, setting: tuple, width: float | None, seed: int) -> tuple[An
     drift, beta, size = setting
     (optimizer, step_size), split = DRIFTS[drift], EXPERIMENTS[name].split(seed)
     train, test = (
-        pj.Risk((x - split.x.mean(0)) / split.x.std(0), 2 * y - 1 if split.classes else y)
+        pj.Risk(standardise(x, *moments(split.x)), 2 * y - 1 if split.classes else y)
         for x, y in (split[:2], split[2:])
     )
-    particles = np.random.default_rng(seed).normal(size=(size, 2 + split.x.shape[1]))
-    particles[:, 2:] /= np.sqrt(split.x.shape[1])
-    state = pj.init(jax.random.key(seed), particles, optimizer=optimizer)  # the same noise for all
+    table = Table(split.x, split.y, np.ones(len(split.y)), split.classes > 0)
+    state = table.start(Plan(n_particles=size, optimizer=optimizer), seed)  # the same noise for all
     hyper = pj.Hyper(beta, step_size, (width or 1) * step_size / beta, DECAY)
     step_fn, record = pj.step if width else pj.langevin_step, jax.tree_util.Partial(observe, test)
     began = time.perf_counter()
@@ -63,8 +62,7 @@ def rows(axes: Any) -> Iterator[list[Any]]:
         for (label, width), *trials in zip(WIDTHS.items(), *rounds, strict=True):
             risk, share, seconds, converged = map(np.array, zip(*trials, strict=True))
             times.append(seconds.min())  # the first may have compiled
-            late = risk[:, -10:].mean(axis=1)
-            cell = f"{late.mean():.3f} ± {late.std(ddof=1):.3f}"
+            cell = spread(risk[:, -10:].mean(axis=1))
             if width:
                 cell += f" ({share.mean():.2f}, {times[-1] / times[0]:.1f}×)"
             cells.append(cell + ("" if converged.all() else " †"))

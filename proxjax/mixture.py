@@ -63,7 +63,7 @@ def mix(
 
 
 def correlate(parts: Factors, values: Float[Array, "n *K"]) -> Float[Array, " N"]:
-    """<Φ(θ_i, ·), values>: the transpose of `combine`. JAX's own is five times slower on a CPU."""
+    """<Φ(θ_i, ·), values>: the transpose of `combine`. jax 0.12's is five times slower."""
     scale, hidden = parts
     if values.ndim == 1:
         return scale * matvec(hidden, values)

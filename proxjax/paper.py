@@ -9,7 +9,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from proxjax.energy import Risk, Variation
 from proxjax.hyper import Hyper, Solver
-from proxjax.mixture import correlate, factors, mix
+from proxjax.mixture import combine, correlate, factors, mix
 from proxjax.prox import ProxInfo, prox_update
 from proxjax.state import State, StepInfo
 from proxjax.steps import take_step
@@ -32,7 +32,8 @@ def paper_step(
 
 def _variation(risk: Risk, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
     def block(x: PyTree, y: Array, shares: Array) -> Variation:
-        prediction, total = network(x), mix(risk.neuron, particles, jnp.ones_like(weights), x)
+        fixed = factors(risk.neuron, particles, x)
+        prediction, total = combine(fixed, weights), combine(fixed, jnp.ones_like(weights))
         left, right = (jnp.einsum("j,j...->j...", shares, a) for a in (prediction - 2 * y, total))
 
         def summed_potential(theta: Array) -> tuple[Array, Array]:

@@ -110,8 +110,9 @@ def heat_map(
     np.add.at(counts, (row, column), 1)
     cells = np.ma.masked_invalid(sums / np.where(counts, counts, np.nan))
     image = ax.imshow(cells, origin="lower", aspect="auto")
+    middle = (cells.min() + cells.max()) / 2
     for (i, j), value in np.ma.ndenumerate(cells):
-        colour = "white" if value < (cells.min() + cells.max()) / 2 else "black"
+        colour = "white" if value < middle else "black"
         ax.text(j, i, f"{value:.3g}", ha="center", va="center", color=colour)
     ax.set_xticks(range(len(columns)), [f"{value:.3g}" for value in columns])
     ax.set_yticks(range(len(rows)), [f"{value:.3g}" for value in rows])

@@ -11,7 +11,7 @@ import optax
 import proxjax as pj
 from benchmarks.measure import machine, print_table, spread
 from proxjax import deep
-from proxjax.tabular import ADAM
+from proxjax.tabular.table import ADAM
 
 FEATURES, STEPS, SEEDS = 4, 4000, range(5)
 STEP_SIZES = np.array([0.01, 0.03, 0.1, 0.3, 1.0])

@@ -23,7 +23,7 @@ from sklearn.svm import SVC, SVR
 from benchmarks.measure import machine, print_table, race, seconds, spread
 from proxjax.experiments import EXPERIMENTS
 from proxjax.sklearn import ProxLearnClassifier, ProxLearnRegressor
-from proxjax.tuning import PENALTIES
+from proxjax.tabular.tuning import PENALTIES
 
 SPLITS = range(5)
 # The header's row, and the target's column.

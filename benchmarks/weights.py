@@ -12,7 +12,7 @@ import numpy as np
 import proxjax as pj
 from benchmarks.measure import machine, print_table, spread
 from proxjax.experiments import EXPERIMENTS
-from proxjax.tabular import ADAM, Plan, Table, moments, standardise
+from proxjax.tabular.table import ADAM, Plan, Table, moments, standardise
 
 NAMES, SEEDS = ["sinusoid", "banana", "wdbc"], range(3)
 DECAY, STEPS, EVERY = 1e-3, 2000, 50

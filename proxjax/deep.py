@@ -15,16 +15,19 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from proxjax import blocks, checks
-from proxjax.data import Data, Loss
+from proxjax._internal import checks, optimizers
+from proxjax._internal.functions import Function, hold
+from proxjax._internal.jit import compiled
+from proxjax.energies.data import Data, Loss
 from proxjax.hyper import Hyper, Solver
-from proxjax.mixture import first_variation, mix, scratch
-from proxjax.neurons import Neuron, tanh_neuron
-from proxjax.prox import prox_update
-from proxjax.state import State, StepInfo, energy_key, response
-from proxjax.steps import advance
-from proxjax.tracing import compiled
-from proxjax.trajectory import merge
+from proxjax.networks.mixture import first_variation, mix
+from proxjax.networks.neurons import Neuron, tanh_neuron
+from proxjax.networks.predict import on_rows
+from proxjax.randomness import energy_key
+from proxjax.state import State, StepInfo, over_lanes
+from proxjax.steps.contract import compile_step
+from proxjax.steps.proxlearn import step as cloud_step
+from proxjax.trajectory.history import merge
 
 __all__ = ["Cloud", "Network", "Risk", "init", "predict", "step"]
 
@@ -33,8 +36,17 @@ class Cloud(eqx.Module):
     """An infinitely wide layer, x -> Σ ρ_i Φ(θ_i, x), with x added if `residual`."""
 
     state: State
-    neuron: Neuron = eqx.field(static=True, default=tanh_neuron)
-    residual: bool = eqx.field(static=True, default=False)
+    _neuron: Function
+    residual: bool = eqx.field(static=True)
+
+    def __init__(self, state: State, neuron: Neuron = tanh_neuron, residual: bool = False) -> None:
+        other = jnp.full_like(state.other_neuron, neuron != tanh_neuron)
+        self.state, self.residual = state.replace(other_neuron=other), residual
+        self._neuron = hold("neuron", neuron, "(theta, x)")
+
+    @property
+    def neuron(self) -> Neuron:
+        return self._neuron.value
 
 
 class Network(eqx.Module):
@@ -42,12 +54,12 @@ class Network(eqx.Module):
 
     _arrays: tuple[Any, ...]
     _optimizer_state: Any
-    _rest: tuple[Any, ...] = eqx.field(static=True)
-    _optimizer: optax.GradientTransformation = eqx.field(static=True)
+    _optimizer: Function
+    _rest: Function  # what is left of the layers without their arrays
 
     @property
     def layers(self) -> tuple[Any, ...]:
-        return eqx.combine(self._arrays, self._rest)
+        return eqx.combine(self._arrays, self._rest.value)
 
     @property
     def clouds(self) -> list[State]:
@@ -57,29 +69,52 @@ class Network(eqx.Module):
     def step(self) -> Array:
         return self.clouds[0].step
 
+    def checkpoint_layout(self, of_cloud: Callable[[State], dict]) -> dict[str, Any]:
+        """Its arrays as nested dicts, whose paths are a checkpoint's names."""
+
+        def one(layer: Any) -> Any:
+            if not isinstance(layer, Cloud):
+                return layer
+            return of_cloud(layer.state) | {"neuron": jax.tree.leaves(layer._neuron)}
+
+        return {
+            "layers": [one(layer) for layer in self._arrays],
+            "optimizer": self._optimizer_state,
+            "optimizer_arrays": jax.tree.leaves(self._optimizer),
+        }
+
 
 def init(layers: Sequence[Any], optimizer: optax.GradientTransformation | None = None) -> Network:
     """A network at step 0.
 
     Args:
         layers: in order; each a `Cloud`, or an Equinox module or function of one row.
-        optimizer: trains the finite layers in the usual way, such as `optax.adam(1e-2)`.
+        optimizer: trains the finite layers in the usual way, such as `optax.adam(1e-2)`. It is
+            given a list with each layer's parameters, or None for one that has none.
     """
-    keys = [checks.visible(layer.state._key) for layer in layers if isinstance(layer, Cloud)]
-    if not keys:
+    seeds = [checks.visible(layer.state.seed) for layer in layers if isinstance(layer, Cloud)]
+    if not seeds:
         raise ValueError("layers must hold at least one deep.Cloud")
-    seen = [key.tobytes() for key in keys if key is not None]
+    seen = [seed.tobytes() for seed in seeds if seed is not None]
     if len(set(seen)) < len(seen):
         raise ValueError("layers must have a different key for each cloud, or they share noise")
     trained = [_parameters(layer) for layer in layers]
-    if jax.tree.leaves(trained) and (optimizer is None or response(optimizer) > 0):
+    held, state, direction = _start_optimizer(trained, Function.of(optimizer or _FROZEN))
+    ascends = (sign := checks.visible(direction)) is not None and sign > 0
+    if jax.tree.leaves(trained) and (optimizer is None or ascends):
         raise ValueError("optimizer must descend, as optax.adam(1e-2) does, to train finite layers")
-    optimizer = optimizer or _FROZEN
     arrays, rest = eqx.partition(tuple(layers), eqx.is_array)
-    return Network(arrays, optimizer.init(trained), rest, optimizer)
+    return Network(arrays, state, held, Function.of(rest))
 
 
 _FROZEN = optax.set_to_zero()
+
+
+@compiled
+def _start_optimizer(trained: list[Any], optimizer: Function) -> tuple[Function, Any, Array]:
+    return *optimizers.hold(optimizer.value, trained), optimizers.direction(
+        optimizer.value, trained
+    )
 
 
 class Risk(eqx.Module):
@@ -102,13 +137,13 @@ class Risk(eqx.Module):
         """The risk, and for each layer: (ψ, g) if it is a cloud, or else its gradient."""
         layers = network.layers
 
-        def block(x: PyTree, y: Array, shares: Array) -> tuple[Array, list[Any]]:
+        def block(x: PyTree, y: Array, row_weights: Array) -> tuple[Array, list[Any]]:
             tape = []
             for layer in layers:
                 output, pullback = jax.vjp(_with_parameters(layer), _parameters(layer), x)
                 tape.append((layer, x, pullback))
                 x = output
-            risk, residual = jax.value_and_grad(self.data.risk)(x, y, shares)
+            risk, residual = jax.value_and_grad(self.data.risk)(x, y, row_weights)
             parts = []
             for layer, x, pullback in reversed(tape):
                 gradient, below = pullback(residual)
@@ -122,34 +157,34 @@ class Risk(eqx.Module):
         return self.data.total(block, key, forward, network.clouds[0].particles.dtype)
 
 
+@compile_step
 def step(
     network: Network, energy: Risk, hyper: Hyper, solver: Solver | None = None
 ) -> tuple[Network, StepInfo]:
     """One ProxLearn step for each cloud, and one of the optimiser for the finite layers."""
     if not isinstance(network, Network) or not isinstance(energy, Risk):
         raise TypeError("deep.step takes a network from deep.init, and a deep.Risk")
-    return _step(network, energy, hyper, solver)
-
-
-@compiled
-def _step(network: Network, energy: Risk, hyper: Hyper, solver: Any) -> tuple[Network, StepInfo]:
     risk, parts = energy(network, energy_key(network.clouds[0]))
     layers, infos = list(network._arrays), []
     for i, layer in enumerate(layers):
         if isinstance(layer, Cloud):
-            variation = risk, parts[i][0], parts[i][1]
-            state, info = advance(layer.state, variation, hyper, solver, prox_update)
-            layers[i], parts[i] = dataclasses.replace(layer, state=state), None
+            state, info = cloud_step(layer.state, _given(risk, *parts[i]), hyper, solver)
+            layers[i], parts[i] = eqx.tree_at(lambda cloud: cloud.state, layer, state), None
             infos.append(info)
     trained = [_parameters(layer) for layer in layers]
-    updates, optimizer_state = network._optimizer.update(parts, network._optimizer_state, trained)
+    updates, kept = optimizers.update(network._optimizer, parts, network._optimizer_state, trained)
     info = functools.reduce(merge, infos)
     finite = jnp.isfinite(optax.tree.norm(updates))
     arrays = tuple(eqx.apply_updates(layers, updates))
     return (
-        dataclasses.replace(network, _arrays=arrays, _optimizer_state=optimizer_state),
+        dataclasses.replace(network, _arrays=arrays, _optimizer_state=kept),
         info._replace(converged=info.converged & finite),
     )
+
+
+def _given(*variation: Array) -> Callable[..., tuple[Array, ...]]:
+    """An energy whose variation is already known."""
+    return lambda *_: variation
 
 
 def predict(network: Network, x: PyTree) -> Array:
@@ -159,11 +194,10 @@ def predict(network: Network, x: PyTree) -> Array:
 
 @compiled
 def _predict(x: PyTree, network: Network) -> Array:
-    if network.step.ndim:
-        return jax.lax.map(functools.partial(_predict, x), network)
-    x = checks.cast(x, network.clouds[0].particles.dtype)
-    forward = functools.partial(_forward, network.layers)
-    return blocks.map_rows(forward, x, scratch(forward, x))
+    dtype = network.clouds[0].particles.dtype
+    return over_lanes(
+        lambda one: on_rows(functools.partial(_forward, one.layers), x, dtype), network
+    )
 
 
 def _forward(layers: Sequence[Any], x: PyTree) -> Array:

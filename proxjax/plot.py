@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from proxjax.hyper import Hyper
-from proxjax.kernels import predict
-from proxjax.neurons import Neuron, tanh_neuron
+from proxjax.networks.neurons import Neuron, tanh_neuron
+from proxjax.networks.predict import predict
 from proxjax.state import State
 from proxjax.trajectory import History
 

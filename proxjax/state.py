@@ -1,19 +1,22 @@
 """What one step hands to the next, and what it reports."""
 
-import functools
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from proxjax import checks
-from proxjax.tracing import compiled
+from proxjax._internal import checks, optimizers
+from proxjax._internal.functions import Function
+from proxjax._internal.jit import compiled
+from proxjax.domains import Domain
 
-# Faster on a CPU than the default. Philox is faster still, but cannot be sharded in jax 0.10.
-GENERATOR = "threefry4x32"
+S = TypeVar("S")
+
 # Far from 0: fold_in(key, 0) is split(key)[0], which the user may have drawn the particles from.
 SEED_STREAM = 0x70726F78
 
@@ -25,17 +28,60 @@ class Anchor(NamedTuple):
     gap: Float[Array, ""]
 
 
+class Extra(eqx.Module):
+    """What steps keep between calls, by name: `state.extra["velocity"]`."""
+
+    entries: dict[str, PyTree]
+    # A run fills in missing entries before its first step, so `in` would mislead.
+    __iter__ = None
+
+    def __getitem__(self, name: str) -> PyTree:
+        if name not in self.entries:
+            raise KeyError(
+                f"state.extra has no {name!r}; give it to init as `extra`, "
+                "or read it with state.extra.get(name, like=...)"
+            )
+        return self.entries[name]
+
+    def get(self, name: str, *, like: PyTree) -> PyTree:
+        """The entry; or zeros shaped as `like`, if no step has stored it yet."""
+        return self.entries[name] if name in self.entries else jax.tree.map(jnp.zeros_like, like)
+
+
 class State(eqx.Module):
-    """A weighted cloud: `particles` θ, `weights` ρ and the `step` count. Build it with `init`."""
+    """A weighted cloud. Build it with `init`.
+
+    Attributes:
+        particles, weights: θ, and the masses ρ.
+        step: how many steps have been taken.
+        mass: the sum of the weights.
+        extra: what steps keep between calls, such as velocities.
+        domain: where the particles live.
+        optimizer, optimizer_state: the transformation of the drift, if there is one.
+        seed: the source of `step_key` and `step_noise`.
+        resolved: whether the last `reweigh` found the cloud dense enough to move weight.
+        anchor: lets `paper_step` prove that a solve can be skipped.
+        other_neuron: whether it was trained with a neuron other than `tanh_neuron`.
+    """
 
     particles: Float[Array, "N p"]
     weights: Float[Array, " N"]
     step: Int[Array, ""]
-    _key: UInt32[Array, " 4"]
-    _mass: Float[Array, ""]
-    _anchor: Anchor
-    _optimizer_state: Any
-    _optimizer: optax.GradientTransformation | None = eqx.field(static=True)
+    mass: Float[Array, ""]
+    extra: Extra
+    domain: Domain
+    optimizer: Function | None
+    optimizer_state: Any
+    seed: UInt32[Array, " 4"]
+    resolved: Bool[Array, ""]
+    anchor: Anchor
+    other_neuron: Bool[Array, ""]
+
+    def replace(self, **changes: Any) -> "State":
+        """A copy with these fields changed. A dict for `extra` is merged into the old entries."""
+        if isinstance(changes.get("extra"), Mapping):
+            changes["extra"] = Extra({**self.extra.entries, **changes["extra"]})
+        return dataclasses.replace(self, **changes)
 
 
 class StepInfo(NamedTuple):
@@ -46,12 +92,14 @@ class StepInfo(NamedTuple):
         iterations: of the proximal solver; 0 if it was skipped.
         converged: false if the solver gave up, or anything is not finite or out of range.
         skipped: whether the weights were left as they were.
+        extra: arrays by name, from a step of one's own.
     """
 
     risk: Float[Array, ""]
-    iterations: Int[Array, ""]
-    converged: Bool[Array, ""]
-    skipped: Bool[Array, ""]
+    iterations: Any = 0
+    converged: Any = True
+    skipped: Any = True
+    extra: dict[str, Array] | None = None
 
 
 def init(
@@ -61,82 +109,99 @@ def init(
     mass: ArrayLike = 1.0,
     *,
     optimizer: optax.GradientTransformation | None = None,
+    domain: Domain | None = None,
+    extra: Mapping[str, PyTree] | None = None,
 ) -> State:
     """The state at step 0.
 
     Args:
         key: the source of all the run's randomness.
         particles: one row of parameters a neuron. Their dtype is the run's.
-        weights: uniform by default; scaled to sum to `mass`.
+        weights: their masses; uniform by default, and scaled to sum to `mass`.
         mass: the total weight, which every step keeps.
         optimizer: a transformation T of the drift, θ' = θ - h T(g) + noise, such as
             `optax.scale_by_adam()`. It holds neither a learning rate nor a minus sign.
+        domain: a `Box`, `Periodic` or `Sphere`; by default all of space.
+        extra: first values for `state.extra`, such as {"velocity": v}.
     """
     cloud = checks.cloud("particles", particles)
     checks.finite("particles", cloud)
     if weights is not None:
-        weights = checks.shares("weights", weights, len(cloud))
+        weights = checks.weights("weights", weights, len(cloud))
     mass = checks.shaped("mass", mass, ())
     checks.positive("mass", mass)
-    if optimizer is not None and response(optimizer) < 0:
+    if not isinstance(domain := Domain() if domain is None else domain, Domain):
+        raise TypeError(f"domain must be a Box, Periodic or Sphere, got {domain!r}")
+    entries = jax.tree.map(
+        lambda leaf: leaf if isinstance(leaf, jax.Array) else checks.numbers("extra", leaf),
+        dict(extra or {}),
+        is_leaf=lambda node: isinstance(node, list),
+    )
+    arguments = (
+        checks.key(key),
+        weights,
+        mass,
+        Function.of(optimizer),
+        domain.fitted(cloud),
+        entries,
+    )
+    state, direction = _init(cloud, *arguments)
+    if (seen := checks.visible(direction)) is not None and seen < 0:
         raise ValueError(
             "optimizer must keep the gradient's sign, since the step applies -step_size: use "
             "optax.scale_by_adam() for optax.adam(lr), and optax.ema(m) for optax.sgd(lr, m)"
         )
-    return _init(cloud, as_key(key), weights, mass, optimizer=optimizer)
+    return state
 
 
 @compiled
-def _init(particles: Array, key: Array, weights: Any, mass: Any, *, optimizer: Any) -> State:
-    dtype = particles.dtype
+def _init(
+    particles: Array,
+    key: Array,
+    weights: Any,
+    mass: Any,
+    optimizer: Any,
+    domain: Domain,
+    extra: Any,
+) -> tuple[State, Array]:
+    particles, dtype = domain.project(particles), particles.dtype
     weights = jnp.ones(len(particles), dtype) if weights is None else weights.astype(dtype)
     weights, mass = weights / weights.max(), mass.astype(dtype)  # the sum cannot overflow
-    return State(
+    held, optimizer_state, direction = None, None, jnp.ones(())
+    if (optimizer := optimizer.value) is not None:
+        held, optimizer_state = optimizers.hold(optimizer, particles)
+        direction = optimizers.direction(optimizer, particles)
+        mass = jnp.where(direction < 0, jnp.nan, mass)  # where `init` cannot see it, steps fail
+    state = State(
         particles=particles,
         weights=mass * weights / weights.sum(),
         step=jnp.zeros((), jnp.int32),
-        _key=jax.random.bits(jax.random.fold_in(key, SEED_STREAM), (4,), jnp.uint32),
-        _mass=mass,
-        _anchor=Anchor(particles, jnp.zeros((), dtype)),
-        _optimizer_state=None if optimizer is None else optimizer.init(particles),
-        _optimizer=optimizer,
+        mass=mass,
+        extra=Extra(checks.cast(extra, dtype)),
+        domain=domain,
+        optimizer=held,
+        optimizer_state=optimizer_state,
+        seed=jax.random.bits(jax.random.fold_in(key, SEED_STREAM), (4,), jnp.uint32),
+        resolved=jnp.array(False),
+        anchor=Anchor(particles, jnp.zeros((), dtype)),
+        other_neuron=jnp.array(False),
     )
+    return state, direction
 
 
-def as_key(key: Any) -> PRNGKeyArray:
-    """One typed key, from a key of either style."""
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype == jnp.uint32 and shape == (2,):
-        return jax.random.wrap_key_data(key)
-    if shape != () or not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
-        raise TypeError(f"key must be one JAX key, such as jax.random.key(0), got {key!r}")
-    return key
+def clouds_in(tree: Any) -> list[State]:
+    """The state itself, or those of a deep network."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, State))
+    return [leaf for leaf in leaves if isinstance(leaf, State)]
 
 
-def noise_key(state: State) -> PRNGKeyArray:
-    """This step's key. It follows from the step number, so a run in pieces equals the whole."""
-    # Threefry is built to take a counter in its key; jax 0.10 spends 0.3 ms on this one's fold_in.
-    return jax.random.wrap_key_data(state._key ^ state.step.astype(jnp.uint32), impl=GENERATOR)
+def require_state(state: Any) -> None:
+    if not isinstance(state, State):
+        raise TypeError(f"state must come from init, got a {type(state).__name__}")
 
 
-def energy_key(state: State) -> PRNGKeyArray:
-    """As `noise_key`, for minibatches. Another generator makes it a stream of its own."""
-    words = state._key[:2] ^ state.step.astype(jnp.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
-
-
-@functools.lru_cache(maxsize=64)
-def response(optimizer: optax.GradientTransformation) -> float:
-    """Its total answer to a positive gradient: negative if it descends, as `optax.adam` does."""
-
-    def total() -> Array:
-        params = jnp.ones((1, 1))
-
-        def update(carry: Any, _: None) -> tuple[Any, Any]:
-            return optimizer.update(params, carry, params)[::-1]
-
-        # Long enough to see past the zeros of a warm-up or of accumulated steps.
-        return jax.lax.scan(update, optimizer.init(params), length=256)[1].sum()
-
-    with jax.core.eval_context():
-        return float(jax.jit(total)())
+def over_lanes(function: Callable[[S], Any], state: S) -> Any:
+    """`function` of one state, or of each in a batch."""
+    if state.step.ndim == 0:  # type: ignore[attr-defined]
+        return function(state)
+    return jax.lax.map(lambda lane: over_lanes(function, lane), state)

@@ -1,15 +1,18 @@
 """Checks that need several devices, and so a process of their own. See test_devices.py."""
 
 import sys
+from unittest import mock
 
 import chex
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import proxjax as pj
-from proxjax import blocks
-from proxjax.checkpoint import to_host
+from proxjax._internal import blocks
+from proxjax._internal.hosts import digest, to_host
 
 if sys.argv[1] == "two_processes":  # before the first array is made
     address = f"127.0.0.1:{sys.argv[2]}"
@@ -20,7 +23,7 @@ if sys.argv[1] == "two_processes":  # before the first array is made
 else:
     jax.config.update("jax_num_cpu_devices", 4)
 
-from helpers import HYPER, KEY, assert_identical, problem  # noqa: E402
+from helpers import HYPER, KEY, assert_identical, crowd, problem  # noqa: E402
 
 PARTICLES, WEIGHTS, X, Y = problem(rows=44)
 GRID = pj.grid(beta=[10, 20, 30, 40, 50], step_size=0.05, weight_decay=0.01)
@@ -54,12 +57,20 @@ def one_process(kind):
     assert_close(outcome(program(state, by_rows, HYPER)), outcome(expected))
     assert "all-reduce" in program.as_text()
     assert "all-gather" not in program.as_text()  # the table stays where it is
+    solved = [pj.run(state, energy, HYPER, 5, step_fn=pj.paper_step) for energy in (by_rows, risk)]
+    assert_close(*map(outcome, solved))
     assert_close(pj.predict(state, shard(X, mesh)), pj.predict(state, X))
 
     with jax.set_mesh(mesh):
         result = pj.run(pj.init(KEY, shard(PARTICLES, mesh), WEIGHTS), pj.Risk(X, Y), HYPER, 5)
     assert result[0].particles.addressable_shards[0].data.shape == (3, 5)
     assert_close(outcome(result), outcome(expected))
+
+    for size in 60, 1200:  # a stored kernel, and a lattice
+        start, flow = crowd(size, 2)
+        spread = pj.run(pj.init(KEY, shard(start.particles, mesh)), flow, pj.Hyper(1, 0.1), 3)
+        assert not spread[1].skipped.any()
+        assert_close(outcome(spread), outcome(pj.run(start, flow, pj.Hyper(1, 0.1), 3)))
 
     lanes = pj.sweep(state, risk, GRID, 5, mesh=mesh if kind == "explicit" else None)
     assert len(lanes[0].particles.sharding.device_set) == 4
@@ -75,6 +86,11 @@ def two_processes(port, index, folder):
         "particles": (pj.init(KEY, shard(PARTICLES, mesh), WEIGHTS), risk, HYPER, None),
         "lanes": (state, risk, GRID, mesh),
     }
+    spread = shard(X, mesh)
+    with mock.patch.object(multihost_utils, "process_allgather", wraps=process_allgather) as gather:
+        assert digest(spread) == digest(X) != digest(X[::-1])
+    assert [call.args[0].size for call in gather.call_args_list] == [2]  # only the sums travel
+
     for name, (*job, lanes) in jobs.items():
         whole = jax.tree.map(to_host, pj.train(*job, 12, mesh=lanes))
         assert_close(tuple(part[1] if lanes else part for part in outcome(whole)), expected)

@@ -1,14 +1,18 @@
 """Small problems, and an oracle that shares no code with the library."""
 
+import contextlib
+
 import jax
 import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
 import proxjax as pj
+from proxjax._internal.hosts import to_host
 
 KEY = jax.random.key(0)
 HYPER = pj.Hyper(beta=20, step_size=0.05, weight_decay=0.01)
+WARM = pj.Hyper(beta=2, step_size=0.05)
 
 
 def problem(seed=0, particles=12, rows=20, features=3, dtype=np.float32):
@@ -24,6 +28,42 @@ def problem(seed=0, particles=12, rows=20, features=3, dtype=np.float32):
 def setup(seed=0, **sizes):
     particles, weights, x, y = problem(seed, **sizes)
     return pj.init(jax.random.key(seed), particles, weights), pj.Risk(x, y)
+
+
+def bowl(theta):
+    return theta @ theta / 2
+
+
+def normal(size, dimension=1, seed=0):
+    return np.random.default_rng(seed).normal(size=(size, dimension))
+
+
+def crowd(size=60, dimension=1, **options):
+    """A flow whose cloud is dense under WARM, so that `step` moves its weights."""
+    return pj.init(KEY, 0.5 * normal(size, dimension), **options), pj.Potential(bowl)
+
+
+def moments(state):
+    """The weighted mean and variance of each coordinate."""
+    weights = state.weights / state.weights.sum()
+    mean = weights @ state.particles
+    return mean, weights @ (state.particles - mean[None]) ** 2
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry for each compilation."""
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def oracle(weights, old, new, potential, beta, h, epsilon):
@@ -53,4 +93,4 @@ def lane(tree, index):
 def assert_identical(a, b):
     assert jax.tree.structure(a) == jax.tree.structure(b)
     for left, right in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        np.testing.assert_array_equal(np.asarray(left), np.asarray(right), strict=True)
+        np.testing.assert_array_equal(to_host(left), to_host(right), strict=True)

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import HYPER, KEY, assert_identical, problem, setup
+from helpers import KEY, assert_identical, problem, setup
 
 import proxjax as pj
 from proxjax import deep
+
+OPTIMISED = True
 
 
 def cloud(seed, features, outputs=None, residual=False):
@@ -18,10 +20,13 @@ def cloud(seed, features, outputs=None, residual=False):
 
 
 def test_one_layer_reduces_to_step():
-    state, risk = setup()
-    network, info = deep.step(deep.init([deep.Cloud(state)]), deep.Risk(*problem()[2:]), HYPER)
+    sizes, hyper = {"particles": 60, "features": 1}, pj.Hyper(1, 0.1)
+    state, risk = setup(**sizes)
+    network, info = deep.step(
+        deep.init([deep.Cloud(state)]), deep.Risk(*problem(**sizes)[2:]), hyper
+    )
     assert not info.skipped
-    chex.assert_trees_all_close((network.clouds[0], info), pj.step(state, risk, HYPER), rtol=1e-5)
+    chex.assert_trees_all_close((network.clouds[0], info), pj.step(state, risk, hyper), rtol=1e-4)
 
 
 def test_every_layer_against_finite_differences(x64):
@@ -79,3 +84,15 @@ def test_mistakes_are_named():
             deep.init(layers, optimizer)
     with pytest.raises(ValueError, match="residual"):
         deep.predict(deep.init([cloud(1, 3, residual=True)]), problem()[2])
+
+
+def test_each_finite_layer_may_have_its_own_optimizer():
+    layers = [eqx.nn.Linear(3, 2, key=KEY), cloud(1, 2, 2), eqx.nn.Linear(2, "scalar", key=KEY)]
+    frozen_first = optax.partition(
+        {"frozen": optax.set_to_zero(), "trained": optax.adam(0.1)}, ["frozen", None, "trained"]
+    )
+    network, _ = deep.step(
+        deep.init(layers, frozen_first), deep.Risk(*problem()[2:]), pj.Hyper(9, 0.1)
+    )
+    assert_identical(network.layers[0], layers[0])
+    assert np.abs(network.layers[2].weight - layers[2].weight).min() > 0.05

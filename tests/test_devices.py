@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+OPTIMISED = True
+
 
 def launch(*arguments):
     command = [sys.executable, Path(__file__).with_name("devices.py"), *map(str, arguments)]

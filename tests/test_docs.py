@@ -28,7 +28,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     exec(compile("\n".join(examples(page)), page.name, "exec"), {})
 
 
-@pytest.mark.parametrize("name", ["hyper", "modules", "prox.update"])
+@pytest.mark.parametrize("name", ["hyper", "networks.modules", "prox.update"])
 def test_docstring_examples_run(name):
     failed, attempted = doctest.testmod(importlib.import_module(f"proxjax.{name}"))
     assert attempted > 0 == failed

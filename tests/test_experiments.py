@@ -12,14 +12,18 @@ import numpy as np
 import pytest
 from helpers import assert_identical
 from scipy.io import savemat
+from sklearn.datasets import load_breast_cancer
 
 import proxjax as pj
 from proxjax.experiments import EXPERIMENTS, DataError, Plan, cli, datasets, run_experiment
+
+OPTIMISED = True
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("PROXJAX_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
     (tmp_path / "data").mkdir()
     return tmp_path / "data"
 
@@ -144,3 +148,42 @@ def test_mistakes_get_one_line(capsys, arguments, message):
     assert cli.main(["run", *arguments.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_out_never_drops_results(capsys, tmp_path):
+    job, path = (
+        ["wdbc", "--paper", "--beta", 0.05, "--steps", 2, "--out"],
+        tmp_path / "results.json",
+    )
+    path.write_text(theirs := '[{"mine": 1}]')
+    assert cli.main(["run", *map(str, job), str(tmp_path)]) == 1
+    assert "results.json is not from a run" in capsys.readouterr().err
+    assert path.read_text() == theirs
+    path.unlink()
+    three = command(capsys, *job, tmp_path, "--repeats", 3)
+    assert command(capsys, *job, tmp_path) == three[:1]
+    assert json.loads(path.read_text()) == three
+
+
+def test_a_beta_beyond_float32_spoils_no_other(capsys):
+    scores = command(capsys, "wdbc", "--beta", 1e40, 1e4)
+    assert min(score["weighted"] for score in scores) > 0.95
+
+
+def test_help_imports_no_jax():
+    code = """
+import sys
+from proxjax.experiments.cli import main
+for arguments in ["--help"], ["run", "wdbc", "--wrong"]:
+    try:
+        main(arguments)
+    except SystemExit:
+        assert not {"jax", "numpy"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+    assert tuple(EXPERIMENTS) == cli.NAMES
+
+
+def test_wdbc_is_scikit_learns():
+    x, benign = load_breast_cancer(return_X_y=True)
+    assert_identical(datasets.wdbc(), (x, 1 - benign))

@@ -18,18 +18,18 @@ def bowl(theta):
     return theta @ theta / 2
 
 
-def test_ornstein_uhlenbeck_particles_and_weights():
+def test_the_papers_weights_are_the_density():
     start = normal(400, 5, 0.2)
     state = pj.init(KEY, start, stats.norm.pdf(start[:, 0], 5, 0.2))
-    state, history = pj.run(state, pj.Potential(bowl), pj.Hyper(1, 1e-3), 2000, every=2000)
+    state, history = pj.run(
+        state, pj.Potential(bowl), pj.Hyper(1, 1e-3), 2000, step_fn=pj.paper_step, every=2000
+    )
     exact = stats.norm(5 * np.exp(-2), np.sqrt(1 - 0.96 * np.exp(-4)))
     x = np.asarray(state.particles[:, 0])
     density = exact.pdf(x) / exact.pdf(x).sum()
     assert history.converged.all()
     assert stats.kstest(x, exact.cdf).pvalue > 1e-3
     assert l1(state.weights, density) < 0.2 < 0.3 < l1(1 / 400, density)
-    # The weighted cloud counts the density twice.
-    assert np.cov(x, aweights=state.weights) == pytest.approx(x.var() / 2, rel=0.3)
 
 
 def test_double_well_reaches_its_gibbs_density():

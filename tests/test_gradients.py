@@ -1,11 +1,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from helpers import KEY, problem
+from helpers import KEY, bowl, normal, problem
 
 import proxjax as pj
-from proxjax import blocks
+from proxjax._internal import blocks
 from proxjax.prox import kernel
 
 
@@ -25,7 +26,9 @@ def test_gradient_through_a_run(x64):
     def outcome(v):
         hyper = pj.Hyper(v["beta"], v["h"], v["epsilon"], v["decay"], v["noise"])
         start = pj.init(KEY, v["particles"], v["weights"], v["mass"])
-        state, history = pj.run(start, pj.Risk(v["x"], v["y"]), hyper, 7, every=3)
+        state, history = pj.run(
+            start, pj.Risk(v["x"], v["y"]), hyper, 7, step_fn=pj.paper_step, every=3
+        )
         return history.risk.sum() + jnp.sin(state.particles[:, 0]) @ state.weights, history.skipped
 
     both = jax.jit(jax.value_and_grad(outcome, has_aux=True))
@@ -69,3 +72,69 @@ def test_a_long_run_is_rematerialised():
 
     memory = jax.jit(jax.grad(final_risk)).lower(1.0).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 300e6  # 10,000 states would take 2.6 GB
+
+
+@pytest.mark.parametrize(("size", "epsilon"), [(40, None), (40, 0.06), (700, None)])
+def test_gradient_through_the_default_steps_weights(x64, size, epsilon):
+    def outcome(v):
+        hyper = pj.Hyper(v["beta"], v["h"], epsilon, noise_scale=v["noise"])
+        start = pj.init(KEY, v["particles"], v["weights"])
+        energy = pj.Potential(lambda u: v["stiffness"] * bowl(u))
+        state, history = pj.run(start, energy, hyper, 4, every=3)
+        return jnp.sin(3 * state.particles[:, 0]) @ state.weights, history.iterations
+
+    inputs = {"particles": normal(size), "weights": 1 + np.arange(size) / size, "stiffness": 1.5}
+    inputs = jax.tree.map(np.asarray, inputs | {"beta": 1.0, "h": 0.05, "noise": 1.1})
+    both = jax.jit(jax.value_and_grad(outcome, has_aux=True))
+    (_, iterations), gradient = both(inputs)
+    assert (iterations > (1 if epsilon else 0)).all()
+    assert_matches_differences(lambda v: both(v)[0][0], gradient, inputs, rtol=1e-4)
+
+
+INTERACTIONS = {
+    "log": lambda u, v: -jnp.log(jnp.linalg.norm(u - v)),
+    "gaussian of a norm": lambda u, v: jnp.exp(-(jnp.linalg.norm(u - v) ** 2)),
+    "no second derivative": lambda u, v: jnp.sum(jnp.abs(u - v) ** 1.5),
+    "smooth": lambda u, v: jnp.sin(u @ v),
+}
+
+
+@pytest.mark.parametrize("name", INTERACTIONS)
+def test_gradient_with_a_singular_interaction(x64, name):
+    def outcome(v):
+        energy = pj.Potential(bowl, lambda a, b: v["strength"] * INTERACTIONS[name](a, b))
+        start = pj.init(KEY, v["spread"] * normal(8, 2) + v["centre"])
+        hyper = pj.Hyper(v["beta"], 0.02)
+        state, history = pj.run(start, energy, hyper, 5, step_fn=pj.langevin_step)
+        return jnp.sum(state.particles**2) + history.risk[-1]
+
+    both = jax.jit(jax.value_and_grad(outcome))
+    for spread in 1.0, 0.0:  # the latter puts all the particles at one point
+        inputs = {"strength": 0.7, "spread": spread, "centre": 0.3, "beta": 2.0}
+        inputs = jax.tree.map(np.asarray, inputs)
+        assert_matches_differences(lambda v: both(v)[0], both(inputs)[1], inputs)
+
+
+@pytest.mark.parametrize("optimizer", [optax.scale_by_adam, optax.scale_by_rms, optax.ema])
+def test_gradient_with_a_dead_unit(x64, optimizer):
+    particles, _, x, y = problem(dtype=np.float64)
+    particles[0, 1] = -50
+
+    def outcome(v):
+        start = pj.init(KEY, v["particles"], optimizer=optimizer(v["momentum"]))
+        risk = pj.Risk(x, y, pj.DenseNeuron(jax.nn.relu))
+        return pj.run(start, risk, pj.Hyper(v["beta"], v["h"]), 6)[1].risk[-1]
+
+    inputs = {"particles": particles, "momentum": 0.8, "beta": 1e4, "h": 0.01}
+    inputs = jax.tree.map(np.asarray, inputs)
+    both = jax.jit(jax.value_and_grad(outcome))
+    assert_matches_differences(lambda v: both(v)[0], both(inputs)[1], inputs, rtol=1e-4)
+
+
+def test_forward_mode_and_no_noise():
+    def final_mean(h):
+        start, hyper = pj.init(KEY, np.ones((4, 1))), pj.Hyper(np.inf, h)
+        return pj.run(start, pj.Potential(bowl), hyper, 3)[0].particles.mean()
+
+    for derivative in jax.jacfwd, jax.grad:  # of (1 - h)³
+        assert derivative(final_mean)(0.1) == pytest.approx(-3 * 0.9**2, rel=1e-5)

@@ -23,6 +23,11 @@ def spoilt(array, value):
     return array
 
 
+def scaled(theta, x):
+    return theta[:3] * x
+
+
+THREE, BY_NUMBER = pj.DenseNeuron(outputs=3), optax.softmax_cross_entropy_with_integer_labels
 REFUSED = [
     ("beta", lambda: pj.Hyper(0, 1)),
     ("beta", lambda: pj.grid(beta=[1, -1], step_size=1)),
@@ -68,6 +73,23 @@ REFUSED = [
     ("hyper", lambda: pj.run(state(), pj.Risk(X, Y), pj.grid(beta=[1, 2], step_size=1), 1)),
     ("num_steps", lambda: pj.run(state(), pj.Risk(X, Y), HYPER, -1)),
     ("every", lambda: pj.run(state(), pj.Risk(X, Y), HYPER, 1, every=0)),
+    ("x", lambda: pj.Risk(np.ma.masked_equal(spoilt(X, -999), -999), Y)),
+    ("y", lambda: pj.Risk(X, np.ma.masked_equal(spoilt(Y, -999), -999))),
+    ("particles", lambda: pj.init(KEY, list(np.ma.masked_equal(spoilt(PARTICLES, -9), -9)))),
+    ("x", lambda: pj.Risk(1.7e9 + np.arange(20)[:, None], Y)),
+    ("y", lambda: pj.Risk(X, 1_700_000_000 + np.arange(20))),
+    ("x", lambda: pj.predict(state(), 1.7e9 + np.arange(60).reshape(20, 3))),
+    ("y", lambda: pj.Risk(X, np.arange(20) % 3 - 1, THREE, BY_NUMBER)),
+    ("y", lambda: pj.Risk(X, np.arange(20) % 3 + 1, THREE, BY_NUMBER)),
+    ("y", lambda: pj.step(state(), pj.Risk(X, np.arange(20) % 3 - 1, scaled, BY_NUMBER), HYPER)),
+    ("y", lambda: pj.Risk(X, np.sign(Y), loss=optax.sigmoid_binary_cross_entropy)),
+    ("y", lambda: pj.Risk(X, Y > 0, loss=optax.hinge_loss)),
+    ("energy", lambda: pj.run(state(), HYPER, pj.Risk(X, Y), 1)),
+    ("energy", lambda: pj.step(state(), HYPER, pj.Risk(X, Y))),
+    ("state", lambda: pj.train(pj.Risk(X, Y), state(), HYPER, 1)),
+    ("hyper", lambda: pj.run(state(), pj.Risk(X, Y), lambda step: 0.1, 1)),
+    ("points", lambda: pj.density(state(), X)),
+    ("friction", lambda: pj.Hyper(1, 1, friction=-1)),
     ("sweep", lambda: pj.sweep(state(), pj.Risk(X, Y), HYPER, 1)),
 ]
 
@@ -87,6 +109,42 @@ def test_data_as_users_hold_it(convert):
     assert_identical(pj.step(state(), pj.Risk(convert(x), pd.Series(y)), HYPER), clean)
 
 
+def test_wide_columns_are_refused_only_where_float32_would_blur_them(x64):
+    risk = pj.Risk(X + np.array([[1.7e9, 0, 0]]), Y)
+    assert pj.step(pj.init(KEY, np.float64(PARTICLES)), risk, HYPER)[1].converged
+    with pytest.raises(ValueError, match="column 0 lies near 1.7e"):
+        pj.step(state(), risk, HYPER)
+
+
+def test_traced_class_numbers_out_of_range_fail_the_step():
+    @jax.jit
+    def converged(labels):
+        return pj.step(state(), pj.Risk(X, labels, scaled, BY_NUMBER), HYPER)[1].converged
+
+    assert [converged(np.arange(20) % 3 + shift) for shift in (-1, 0, 1)] == [False, True, False]
+
+
+def test_predict_does_not_assume_tanh_for_another_neuron(tmp_path):
+    relu = pj.Risk(X, Y, pj.DenseNeuron(jax.nn.relu))
+    pj.train(state(), relu, HYPER, 2, checkpoint=tmp_path / "run")
+    for trained in (
+        pj.step(state(), relu, HYPER)[0],
+        pj.run(state(), lambda *args: relu(*args), HYPER, 2)[0],
+        pj.run(state(), relu + pj.Potential(lambda u: u @ u), HYPER, 2)[0],
+        pj.load(tmp_path / "run")[0],
+    ):
+        with pytest.raises(ValueError, match="^neuron must be the one"):
+            pj.predict(trained, X)
+        assert np.isnan(jax.jit(pj.predict)(trained, X)).all()
+        assert np.isfinite(pj.predict(trained, X, relu.neuron)).all()
+
+    def by_hand(theta, x):
+        return theta[0] * jax.numpy.tanh(theta[2:] @ x + theta[1])
+
+    same, _ = pj.step(trained, pj.Risk(X, Y, by_hand), HYPER)
+    np.testing.assert_allclose(pj.predict(same, X), pj.predict(same, X, by_hand), atol=1e-6)
+
+
 def test_both_styles_of_key():
     assert_identical(pj.init(jax.random.PRNGKey(0), PARTICLES), state())
 
@@ -96,6 +154,7 @@ def test_import_is_light_and_changes_no_setting():
 import sys, jax
 before = dict(jax.config.values)
 import proxjax
+proxjax.train, proxjax.deep
 assert not {"sklearn", "matplotlib"} & set(sys.modules)
 assert all(jax.config.values[name] == value for name, value in before.items())
 jax.config.update("jax_num_cpu_devices", 2)  # refused once a backend has started

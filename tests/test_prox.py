@@ -6,7 +6,7 @@ import pytest
 from helpers import KEY, l1, oracle
 
 import proxjax as pj
-from proxjax import blocks
+from proxjax._internal import blocks
 from proxjax.prox import kernel
 
 OPTIMISED = True
@@ -23,8 +23,17 @@ TRAPS = {
 }  # fmt: skip
 
 
-def given(potential, particles, weights, key):
-    return 0.0, potential, jnp.zeros_like(particles)
+class Given(pj.Potential):
+    """A potential given at each particle, with no drift."""
+
+    values: jax.Array
+
+    def __init__(self, values):
+        super().__init__(jnp.sum)
+        self.values = values
+
+    def __call__(self, particles, weights, key):
+        return 0.0, self.values, jnp.zeros_like(particles)
 
 
 @pytest.mark.parametrize("dimension", [1, 9])
@@ -33,12 +42,17 @@ def test_float32_traps(name, dimension):
     weights, x, potential, settings, expected = TRAPS[name]
     x = np.pad(np.array(x)[:, None], ((0, 0), (0, dimension - 1)))
     hyper = pj.Hyper(*settings, noise_scale=0)
-    energy = jax.tree_util.Partial(given, np.float32(potential))
-    state, step_info = pj.step(pj.init(KEY, x, weights), energy, hyper)
-    for result, info in pj.prox_update(weights, x, x, potential, hyper), (state.weights, step_info):
-        assert info.converged or name == "slow"  # far below the stated range, it may give up
-        if info.converged:
-            np.testing.assert_allclose(result, expected, atol=2e-5)
+    # The slow row is far below the stated range, and needs about 1/κ iterations.
+    solver = pj.Solver(max_iters=10**6) if name == "slow" else None
+    state, stepped = pj.paper_step(
+        pj.init(KEY, x, weights), Given(np.float32(potential)), hyper, solver
+    )
+    alone = pj.prox_update(weights, x, x, potential, hyper, solver)
+    for result, info in alone, (state.weights, stepped):
+        assert info.converged
+        np.testing.assert_allclose(result, expected, atol=2e-5)
+    if name == "slow":  # with the default limit it must own up
+        assert not pj.prox_update(weights, x, x, potential, hyper)[1].converged
 
 
 @pytest.mark.filterwarnings("ignore:If reg_type")
@@ -114,7 +128,7 @@ def test_skip_changes_no_weight_beyond_rounding(dimension):
         state = pj.init(KEY, cloud, weights)
         for _ in range(8):  # later steps lean on an anchor that has gone stale
             before = state
-            state, info = pj.step(before, jax.tree_util.Partial(given, potential), hyper)
+            state, info = pj.paper_step(before, Given(potential), hyper)
             if info.skipped:
                 skips += 1
                 problem = before.weights, before.particles, state.particles, potential

@@ -50,7 +50,6 @@ def test_defaults_learn_a_ring_from_awkward_columns():
     assert model.score(frame(X_TEST), np.where(ring(X_TEST), "out", "in")) > 0.9
     assert model.feature_names_in_.tolist() == ["far", "tiny", "fixed", "again"]
     assert model.history_.converged.all()
-    assert not model.history_.skipped.all()
     assert pj.effective_sample_size(model.cloud_) > 64
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import chex
@@ -11,7 +12,7 @@ import pytest
 from helpers import HYPER, KEY, oracle, problem, setup
 
 import proxjax as pj
-from proxjax import blocks
+from proxjax._internal import blocks
 
 # Inputs, and what the code of Teter, Nodozi and Halder computes from them in float64, noise off.
 AUTHORS = json.loads((Path(__file__).parent / "fixtures/authors_steps.json").read_text())
@@ -85,7 +86,7 @@ def test_energy_equals_the_formulas_with_U(x64, strict, name):
             pj.drift_potential(P, y),
             pj.predict(state, x, neuron),
             pj.predict(state, x, neuron, weighted=False),
-            jax.jit(lambda: pj.Risk(x, y, neuron)(particles, weights, KEY))(),
+            tuple(jax.jit(lambda: pj.Risk(x, y, neuron)(particles, weights, KEY))()),
         ),
         (
             P[1, 2],
@@ -111,15 +112,16 @@ def test_step_equals_the_formulas_with_U(x64, strict, paper):
     gradient = jax.grad(lambda t: potential(t, t if paper else particles).sum())(particles)
     new = particles - 0.1 * (gradient + 0.3 * particles)
     psi = potential(particles, particles) + 0.3 * np.sum(particles**2, axis=1) / 2
-    clouds = (new, particles) if paper else (particles, new)
     hyper = pj.Hyper(2, 0.1, 0.2, weight_decay=0.3, noise_scale=0)
     step_fn = pj.paper_step if paper else pj.step
     state, info = step_fn(pj.init(KEY, particles, weights), pj.Risk(x, y), hyper)
     np.testing.assert_allclose(state.particles, new, rtol=1e-11)
-    np.testing.assert_allclose(state.weights, oracle(weights, *clouds, psi, 2, 0.1, 0.2), rtol=1e-9)
+    # Without noise each mass goes with its own particle.
+    expected = oracle(weights, new, particles, psi, 2, 0.1, 0.2) if paper else weights
+    np.testing.assert_allclose(state.weights, expected, rtol=1e-9)
     prediction = weights @ literal_matrix(plain, particles, x)
     np.testing.assert_allclose(info.risk, np.mean((prediction - y) ** 2), rtol=1e-12)
-    assert (state.step, info.skipped, info.converged) == (1, False, True)
+    assert (state.step, info.skipped, info.converged) == (1, not paper, True)
 
 
 def test_step_fits_y_and_not_twice_y():
@@ -128,6 +130,16 @@ def test_step_fits_y_and_not_twice_y():
     assert history.converged.all()
     np.testing.assert_allclose(pj.predict(state, risk.data.x), risk.data.y, atol=0.06)
     np.testing.assert_allclose(state.weights.sum(), 1, atol=3e-7)
+
+
+def test_paper_step_on_a_potential_is_caluya_and_halders_recursion(x64):
+    particles, weights, _, _ = problem(dtype=np.float64)
+    state = pj.init(KEY, particles, weights)
+    new, info = pj.paper_step(state, pj.Potential(bowl), pj.Hyper(2, 0.1, 0.2))
+    psi = 2 * np.sum(particles**2, axis=1)
+    expected = oracle(weights, particles, new.particles, psi, 2, 0.1, 0.2)
+    np.testing.assert_allclose(new.weights, expected, rtol=1e-9)
+    assert info.converged
 
 
 def bowl(theta):
@@ -235,7 +247,8 @@ def test_one_particle():
 
 @pytest.mark.parametrize("baseline", ["in_jax", "in_torch"])
 def test_the_benchmarks_baseline_equals_paper_step(baseline):
-    pytest.importorskip(baseline.removeprefix("in_"))
+    if "CI" not in os.environ:  # there it must run
+        pytest.importorskip(baseline.removeprefix("in_"))
     from benchmarks import literal
 
     literal.check("wdbc", getattr(literal, baseline))

@@ -5,22 +5,28 @@ import os
 import re
 import shutil
 import sys
+import threading
 from pathlib import Path
 
+import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import HYPER, KEY, assert_identical, lane, problem, setup
+from helpers import HYPER, KEY, WARM, assert_identical, bowl, crowd, lane, problem, setup
 from tqdm import tqdm
 
 import proxjax as pj
-from proxjax import checkpoint, training
-from proxjax.journal import Journal
+from proxjax import deep
+from proxjax.training import archive, identity
+from proxjax.training import train as training
+from proxjax.trajectory.journal import Journal
 
 OPTIMISED = True
-SAVED = Path(__file__).parent / "fixtures/format-1.npz"
+FIXTURES = Path(__file__).parent / "fixtures"
+SAVED = FIXTURES / "format-1.npz"
 RISKY = pj.grid(beta=20, step_size=[0.05, 1e4, 0.02], weight_decay=0.01)
 
 
@@ -129,7 +135,7 @@ def test_a_schedule_that_differs_only_later_is_refused(tmp_path):
 
 @pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "text", "newer"])
 def test_a_damaged_file_is_refused_and_kept(tmp_path, damage):
-    path, (header, arrays) = tmp_path / "run.npz", checkpoint.read(SAVED)
+    path, (header, arrays) = tmp_path / "run.npz", archive.read(SAVED)
     data = bytearray(SAVED.read_bytes())
     data[data.index(arrays["state/particles"].tobytes())] ^= 1
     newer = io.BytesIO()
@@ -141,16 +147,154 @@ def test_a_damaged_file_is_refused_and_kept(tmp_path, damage):
     assert path.read_bytes() == before
 
 
-def test_format_1_still_opens_and_resumes(tmp_path):
-    """The file is `train(*setup(), HYPER, 10)` by release 0.1.0. Never write it again."""
-    state, history = pj.load(SAVED)
-    with np.load(SAVED) as raw:
-        assert_identical(state.particles, raw["state/particles"])
-        assert_identical(history.risk, raw["history/risk"])
+# The format-1 files are ten steps by release 0.1.0. Never write them again.
+def first_network():
+    return deep.init([eqx.nn.Linear(3, 3, key=KEY), deep.Cloud(setup()[0])], optax.adam(0.01))
+
+
+@pytest.mark.parametrize("name", ["format-1.npz", "format-1-deep.npz"])
+def test_format_1_opens_whole_and_says_how_to_go_on_where_the_step_has_changed(tmp_path, name):
+    job = (*setup(), pj.step)
+    if "deep" in name:
+        job = first_network(), deep.Risk(*problem()[2:]), deep.step
+    start, energy, step_fn = job
+    path = shutil.copy(FIXTURES / name, tmp_path)
+    state, history = pj.load(path, start if "deep" in name else None)
+    with np.load(path) as raw:
+        saved = [raw[entry] for entry in raw if entry.startswith(("state/", "history/"))]
+    leaves = jax.tree.leaves((state, history))
+    assert all(any(np.array_equal(array, leaf) for leaf in leaves) for array in saved)
     assert (state.step, history.step.tolist()) == (10, list(range(1, 11)))
-    resumed = pj.train(*setup(), HYPER, 20, checkpoint=shutil.copy(SAVED, tmp_path))
-    assert_identical(resumed[1].risk[:10], history.risk)
-    np.testing.assert_allclose(resumed[1].risk, pj.train(*setup(), HYPER, 20)[1].risk, rtol=1e-4)
+    with pytest.raises(pj.CheckpointError, match="go on from its state.*load"):
+        pj.train(start, energy, HYPER, 20, step_fn=step_fn, checkpoint=path)
+    assert pj.train(state, energy, HYPER, 5, step_fn=step_fn)[0].step == 15
+
+
+@pytest.mark.parametrize("name", ["paper", "langevin"])
+def test_format_1_resumes_where_the_step_is_unchanged(tmp_path, name):
+    particles, weights, x, y = problem()
+    job, options = (*setup(), HYPER), {"step_fn": pj.paper_step}
+    if name == "langevin":
+        start = pj.init(KEY, particles, weights, optimizer=optax.scale_by_adam())
+        job = start, pj.Risk(x, y, batch_size=7), pj.grid(beta=[20, 40], step_size=0.05)
+        options = {"step_fn": pj.langevin_step, "record": pj.effective_sample_size}
+    path = shutil.copy(FIXTURES / f"format-1-{name}.npz", tmp_path)
+    with pytest.raises(pj.CheckpointError, match="data differs"):
+        pj.train(job[0], pj.Risk(x, -y), job[2], 20, checkpoint=path, **options)
+    saved = pj.load(path, job[0])[1]
+    resumed = pj.train(*job, 20, checkpoint=path, solver=pj.Solver(max_iters=2000), **options)
+    assert_identical(resumed[1].risk[..., :10], saved.risk)
+    np.testing.assert_allclose(resumed[1].risk, pj.train(*job, 20, **options)[1].risk, rtol=1e-4)
+
+
+def resampling(rate):
+    def step(state, energy, hyper, solver):
+        state, info = pj.langevin_step(state, energy, hyper)
+        tilted = jax.nn.softmax(jnp.log(state.weights) + rate * state.particles[:, 0])
+        return state.replace(weights=jnp.where(state.step % 10, state.weights, tilted)), info
+
+    return {"step_fn": step}
+
+
+def slowing(boundary):
+    optimizer = optax.scale_by_schedule(optax.piecewise_constant_schedule(1.0, {boundary: 0.1}))
+    return {"state": pj.init(KEY, problem()[0], optimizer=optimizer)}
+
+
+def one_target(value):
+    x, y = np.tile(problem()[2], (50, 1)), np.zeros(1000)
+    y[500] = value
+    risk = pj.Risk(x, y, batch_size=2)
+    return {"energy": lambda *args: risk(*args)}
+
+
+@pytest.mark.parametrize("upgraded", [False, True])
+@pytest.mark.parametrize("variant", [resampling, slowing, one_target])
+def test_a_change_that_shows_late_is_refused(tmp_path, monkeypatch, variant, upgraded):
+    def train(value, steps):
+        arguments = dict(zip(["state", "energy"], setup(), strict=True)) | variant(value)
+        return pj.train(**arguments, hyper=HYPER, num_steps=steps, checkpoint=tmp_path / "run")
+
+    train(7, 20)
+    if upgraded:
+        monkeypatch.setattr(identity, "_source_digest", lambda: "a later release")
+    with pytest.raises(pj.CheckpointError, match="another run"):
+        train(8, 30)
+    assert train(7, 30)[0].step == 30
+
+
+def test_a_change_of_operation_that_shows_late_is_refused(tmp_path):
+    def late(function):
+        return lambda step: pj.Hyper(20, jnp.where(step > 50, function(0.05 + 0 * step), 0.05))
+
+    pj.train(*setup(), late(jnp.sin), 10, checkpoint=tmp_path / "run")
+    with pytest.raises(pj.CheckpointError, match="schedule"):
+        pj.train(*setup(), late(jnp.tan), 20, checkpoint=tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optax.scale_by_adam(mu_dtype=jnp.bfloat16), optax.add_noise(0.1, 0.5, KEY)]
+)
+def test_bfloat16_and_keys_save_and_resume(tmp_path, optimizer):
+    job = pj.init(KEY, problem()[0], optimizer=optimizer), setup()[1], HYPER
+    pj.train(*job, 5, checkpoint=tmp_path / "run")
+    assert_identical(pj.train(*job, 12, checkpoint=tmp_path / "run"), whole := pj.train(*job, 12))
+    assert_identical(pj.load(tmp_path / "run", job[0]), whole)
+
+
+def test_a_second_writer_is_refused(tmp_path, monkeypatch):
+    writing, refused, write = threading.Event(), threading.Event(), archive.write
+
+    def slow_write(*args):
+        writing.set()
+        refused.wait(60)
+        write(*args)
+
+    monkeypatch.setattr(archive, "write", slow_write)
+    options = {"checkpoint": tmp_path / "run"}
+    first = threading.Thread(target=pj.train, args=(*setup(), HYPER, 10), kwargs=options)
+    first.start()
+    writing.wait(60)
+    with pytest.raises(pj.CheckpointError, match="in use"):
+        pj.train(*setup(), HYPER, 10, **options)
+    refused.set()
+    first.join()
+    assert pj.train(*setup(), HYPER, 11, **options)[0].step == 11
+
+
+def narrowing(step):
+    return pj.Hyper(20, 0.05, jnp.where(step >= 6, 2e-3, 1.0), noise_scale=5)
+
+
+def narrowing_in_one_lane(step):
+    epsilon = jnp.where(step >= 6, jnp.array([1.0, 2e-3]), 1.0)
+    return pj.Hyper(20, 0.05, epsilon, noise_scale=5)
+
+
+@pytest.mark.parametrize("hyper", [narrowing, narrowing_in_one_lane])
+def test_raising_max_iters_lets_the_run_go_on(tmp_path, hyper):
+    def train(limit, path):
+        options = {"step_fn": pj.paper_step, "solver": pj.Solver(max_iters=limit), "every": 4}
+        return pj.train(*setup(), hyper, 14, checkpoint=path, **options)
+
+    fails = pytest.raises(pj.TrainingError, match="step 6; .*max_iters")
+    with fails if hyper is narrowing else pytest.warns(RuntimeWarning, match="lane 1: .*step 6"):
+        train(5, tmp_path / "run")
+    resumed, whole = train(1000, tmp_path / "run"), train(1000, None)
+    chex.assert_trees_all_close(resumed, whole, atol=1e-5)
+    if hyper is narrowing:  # lanes take their branches together, which changes the rounding
+        assert_identical(resumed, whole)
+
+
+def test_advice_fits_the_case():
+    state, flow = crowd()
+    for message, energy, hyper in [
+        ("lower step_size$", pj.Potential(lambda u: bowl(u) ** 2), pj.Hyper(1, 50)),
+        ("not finite at the starting cloud", pj.Potential(lambda u: jnp.log(u[0])), WARM),
+        ("^step_size must be positive.* at step 3", flow, lambda k: pj.Hyper(1, 0.5 - k / 5)),
+    ]:
+        with pytest.raises(pj.TrainingError, match=message):
+            pj.train(state, energy, hyper, 20)
 
 
 def test_divergence_stops_at_the_last_good_state(tmp_path):
@@ -165,7 +309,7 @@ def test_divergence_stops_at_the_last_good_state(tmp_path):
 
 def test_a_failed_solve_gives_its_remedy():
     with pytest.raises(pj.TrainingError, match="2 iterations at step 0; raise epsilon"):
-        pj.train(*setup(), HYPER, 10, solver=pj.Solver(max_iters=2))
+        pj.train(*setup(), HYPER, 10, step_fn=pj.paper_step, solver=pj.Solver(max_iters=2))
 
 
 def test_the_other_lanes_finish(tmp_path):

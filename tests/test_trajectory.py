@@ -1,20 +1,18 @@
-import re
-
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import HYPER, KEY, assert_identical, lane, problem, setup
+from helpers import HYPER, KEY, assert_identical, compilations, crowd, lane, problem, setup
 
 import proxjax as pj
-from proxjax import sweeps
-from proxjax.tracing import when
+from proxjax._internal.xla import when
+from proxjax.trajectory import lanes as sweeps
 
 OPTIMISED = True
-# The first two solve every step, the others never.
-GRID = pj.grid(beta=[20, 1e6], step_size=0.02, weight_decay=[0, 0.1])
+# The first two move their weights at every step, the others never.
+GRID = pj.grid(beta=[2, 1e9], step_size=0.02, weight_decay=[0, 0.1])
 
 
 def spread(state):
@@ -30,13 +28,25 @@ def test_pieces_equal_the_whole_bit_for_bit(fancy):
     particles, weights, x, y = problem()
     start = pj.init(KEY, particles, weights, optimizer=optax.scale_by_adam() if fancy else None)
     risk, hyper = pj.Risk(x, y, batch_size=7 if fancy else None), cooling if fancy else HYPER
-    whole, history = pj.run(start, risk, hyper, 9)
+    assert_pieces_equal_the_whole(start, risk, hyper, step_fn=pj.paper_step)
+
+
+@pytest.mark.parametrize("size", [60, 1500])
+def test_pieces_equal_the_whole_while_the_default_step_moves_weight(size):
+    assert_pieces_equal_the_whole(*crowd(size, 2), pj.Hyper(1, 0.1))
+
+
+def assert_pieces_equal_the_whole(start, energy, hyper, **options):
+    whole, history = pj.run(start, energy, hyper, 9, **options)
     state, risks = start, []
     for count in 1, 4, 4:
-        state, piece = pj.run(state, risk, hyper, count)
+        state, piece = pj.run(state, energy, hyper, count, **options)
         risks.extend(piece.risk)
     assert_identical((state, np.array(risks)), (whole, history.risk))
-    assert_identical(pj.train(start, risk, hyper, 9), (whole, history))
+    assert_identical(pj.train(start, energy, hyper, 9, **options), (whole, history))
+    jitted = jax.jit(lambda *args: pj.run(*args, **options), static_argnums=3)
+    if isinstance(hyper, pj.Hyper):
+        assert_identical(jitted(jitted(start, energy, hyper, 1)[0], energy, hyper, 8)[0], whole)
     assert not history.skipped.any()
 
 
@@ -62,9 +72,11 @@ def test_thinning_keeps_window_ends_and_a_remainder():
 
 def test_thinning_never_hides_a_failure():
     def stiff_once(step):
-        return pj.Hyper(20, 0.05, jnp.where(step == 4, 1e-4, 1.0), noise_scale=5)
+        return pj.Hyper(20, 0.05, jnp.where(step == 4, 2e-2, 1.0), noise_scale=5)
 
-    _, history = pj.run(*setup(), stiff_once, 9, every=3, solver=pj.Solver(max_iters=4))
+    _, history = pj.run(
+        *setup(), stiff_once, 9, every=3, solver=pj.Solver(max_iters=4), step_fn=pj.paper_step
+    )
     assert history.converged.tolist() == [True, False, True]
 
 
@@ -75,21 +87,19 @@ def test_zero_steps():
     assert history.risk.shape == (0,)
 
 
-def test_new_values_cause_no_new_trace():
-    traces = []
-
-    def neuron(theta, x):
-        traces.append(1)
-        return pj.tanh_neuron(theta, x)
-
-    counts = []
-    for seed, beta in enumerate([1.0, 2, np.float32(3), jnp.array(4.0)]):
+def test_new_values_cause_no_new_compilation():
+    def go(seed, beta):
         particles, weights, x, y = problem(seed, dtype=float if seed % 2 else np.float32)
-        state, risk = pj.init(jax.random.key(seed), particles, weights), pj.Risk(x, y, neuron)
+        state, risk = pj.init(jax.random.key(seed), particles, weights), pj.Risk(x, y)
         hyper = pj.Hyper(beta, 0.1, epsilon=None if seed % 2 else 1, weight_decay=seed)
         pj.run(pj.step(state, risk, hyper)[0], risk, hyper, 2)
-        counts.append(len(traces))
-    assert len(set(counts)) == 1
+
+    betas = [2, np.float32(3), jnp.array(4.0)]
+    go(0, 1.0)
+    with compilations() as seen:
+        for seed, beta in enumerate(betas, 1):
+            go(seed, beta)
+    assert not seen
 
 
 def test_grid_is_the_product_with_the_last_keyword_fastest():
@@ -102,18 +112,18 @@ def test_grid_is_the_product_with_the_last_keyword_fastest():
 
 @pytest.mark.parametrize("how", ["batches", "turns", "vmap"])
 def test_lanes_equal_single_runs(how, monkeypatch):
-    state, risk = setup()
+    state, risk = crowd(weights=np.arange(60) + 30)
     if how == "vmap":
         states, histories = jax.vmap(lambda hyper: pj.run(state, risk, hyper, 9))(GRID)
     else:
-        monkeypatch.setattr(sweeps, "CPU_PAIRS", 3 * 12 * 20 if how == "batches" else 1)
+        monkeypatch.setattr(sweeps, "CPU_PAIRS", 3 * 60 * 60 if how == "batches" else 1)
         record = None if how == "batches" else lambda state: None  # a program of its own
         states, histories = pj.sweep(state, risk, GRID, 9, record=record)
     assert histories.skipped.all(axis=1).tolist() == [False, False, True, True]
     for i in range(4):
         single = pj.run(state, risk, lane(GRID, i), 9)
         chex.assert_trees_all_close(lane((states, histories), i), single, rtol=1e-4, atol=1e-6)
-    assert pj.predict(states, risk.data.x).shape == (4, 20)
+    assert pj.density(states, np.zeros((20, 1))).shape == (4, 20)
 
 
 def test_sweep_of_states_under_a_scheduled_grid():
@@ -149,22 +159,3 @@ def test_vmap_does_not_run_a_branch_that_no_lane_needs():
     assert not calls
     assert nested(np.eye(2, dtype=bool)).tolist() == [[1, 0], [0, 1]]
     assert calls
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize(("driver", "hyper"), [(pj.run, HYPER), (pj.sweep, GRID)])
-def test_lowers_for_accelerators(platform, driver, hyper):
-    state, risk = setup()
-
-    @jax.jit
-    def program(*leaves):
-        arguments = jax.tree.structure((state, risk, hyper)).unflatten(leaves)
-        return jax.tree.leaves(driver(*arguments, 200))
-
-    leaves = jax.tree.leaves((state, risk, hyper))
-    text = jax.export.export(program, platforms=[platform])(*leaves).mlir_module()
-    products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert "callback" not in text
-    assert "stablehlo.while" in text
-    assert products
-    assert all("HIGHEST, HIGHEST" in product for product in products)

@@ -1,17 +1,5 @@
 """The talk's experiments: their data, their recipes, and the command line that runs them."""
 
-from proxjax.experiments.catalogue import EXPERIMENTS, Experiment
-from proxjax.experiments.datasets import DataError
-from proxjax.experiments.recipes import PaperRecipe
-from proxjax.experiments.runner import Result, run_experiment
-from proxjax.tabular import Plan
+import lazy_loader
 
-__all__ = [
-    "EXPERIMENTS",
-    "DataError",
-    "Experiment",
-    "PaperRecipe",
-    "Plan",
-    "Result",
-    "run_experiment",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -7,7 +7,7 @@ import numpy as np
 
 from proxjax.experiments import datasets
 from proxjax.experiments.recipes import PaperRecipe, Split
-from proxjax.tabular import Plan
+from proxjax.tabular.table import Plan
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,13 +4,12 @@ Credit: WDBC, Wolberg, Street and Mangasarian (UCI); Semeion, Tattile and the Se
 Center (UCI); banana, Rätsch; twonorm, Breiman.
 """
 
+import importlib.util
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pooch
-from scipy.io import loadmat
-from sklearn.datasets import load_breast_cancer
 
 Rows = tuple[np.ndarray, np.ndarray]
 
@@ -39,11 +38,15 @@ class DataError(OSError):
 
 
 def folder() -> Path:
+    import pooch  # this and SciPy's reader are slow to import, and WDBC needs neither
+
     return Path(os.environ.get("PROXJAX_DATA") or pooch.os_cache("proxjax")).expanduser()
 
 
 def fetch(name: str) -> str:
     """The path of a file whose checksum is right, downloaded if need be."""
+    import pooch
+
     directory, checksum = FILES[name]
     url, path = f"{SOURCE}{directory}/{name}", folder() / name
     try:
@@ -58,16 +61,19 @@ def fetch(name: str) -> str:
 
 
 def wdbc() -> Rows:
-    x, benign = load_breast_cancer(return_X_y=True)
-    return x, 1 - benign
+    """scikit-learn's copy, read directly: importing that library takes longer than the training."""
+    package: Any = importlib.util.find_spec("sklearn")
+    path = Path(package.origin).parent / "datasets/data/breast_cancer.csv"
+    table = np.loadtxt(path, delimiter=",", skiprows=1)
+    return table[:, :-1], 1 - table[:, -1].astype(int)
 
 
 def banana() -> Rows:
-    return _labelled(loadmat(fetch("banana.mat"))["banana"])
+    return _labelled(_matrix(fetch("banana.mat"), "banana"))
 
 
 def twonorm() -> Rows:
-    return _labelled(loadmat(fetch("twonorm.mat"))["full_set"])
+    return _labelled(_matrix(fetch("twonorm.mat"), "full_set"))
 
 
 def semeion() -> Rows:
@@ -79,7 +85,7 @@ def diabetes() -> Rows:
     """The Pima data has been withdrawn from the archives, so it comes from the user's own file."""
     path = folder() / "diabetes.mat"
     try:
-        table = np.asarray(loadmat(str(path))["diabetes"], float)
+        table = _matrix(str(path), "diabetes")
         if table.shape[1] != 10 or set(table[:, 1]) != {0, 1} or not np.isfinite(table).all():
             raise ValueError(f"wrong columns in an array of shape {table.shape}")
     except Exception as error:  # SciPy has many ways to refuse a file
@@ -95,6 +101,12 @@ def sinusoid() -> Rows:
     """Our own: two periods of sin x, without noise."""
     x = np.linspace(-2 * np.pi, 2 * np.pi, 1000)
     return x[:, None], np.sin(x)
+
+
+def _matrix(path: str, key: str) -> np.ndarray:
+    from scipy.io import loadmat
+
+    return np.asarray(loadmat(path)[key], float)
 
 
 def _labelled(table: np.ndarray) -> Rows:

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from proxjax import tabular, tuning
-from proxjax.energy import Risk
+from proxjax.energies.risk import Risk
 from proxjax.hyper import Hyper
-from proxjax.neurons import Neuron, softmax_neuron, tanh_neuron, true_class_neuron
-from proxjax.paper import paper_step
+from proxjax.networks.neurons import Neuron, softmax_neuron, tanh_neuron, true_class_neuron
 from proxjax.state import State, init
-from proxjax.steps import step
-from proxjax.tabular import Plan, Table
-from proxjax.trajectory import StepFunction
+from proxjax.steps.contract import StepFunction
+from proxjax.steps.paper import paper_step
+from proxjax.steps.proxlearn import step
+from proxjax.tabular import table as tabular
+from proxjax.tabular import tuning
+from proxjax.tabular.table import Plan, Table
 
 
 class Split(NamedTuple):

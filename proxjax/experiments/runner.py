@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from proxjax.energy import Risk
+from proxjax.energies.risk import Risk
 from proxjax.experiments.catalogue import Experiment
 from proxjax.experiments.recipes import Job, PaperRecipe, Split, paper_job, planned_job
-from proxjax.kernels import predict
+from proxjax.networks.predict import predict
 from proxjax.state import State
-from proxjax.tabular import Plan
-from proxjax.training import train
+from proxjax.tabular.table import Plan
+from proxjax.training.train import train
 from proxjax.trajectory import History
 
 

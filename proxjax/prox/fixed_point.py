@@ -12,14 +12,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from proxjax._internal.xla import hidden, when_cheap
 from proxjax.hyper import Hyper
 from proxjax.prox import kernel
 from proxjax.prox.kernel import Problem
-from proxjax.tracing import when
 
-REACH = 15  # how far s may move before the kernel is exponentiated again
-FAINT = -46  # a log-weight below this may have lost terms to underflow
-EMPTY = -69  # the first guess at the log of a weight of 0
+MAX_LOG_DRIFT = 15  # how far s may move before the kernel is exponentiated again
+LEAST_EXACT_LOG = -46  # a log-weight below this may have lost terms to underflow
+LOG_OF_ZERO = -69  # the first guess at the log of a weight of 0
 
 
 class Iterate(NamedTuple):
@@ -45,14 +45,16 @@ def solve(problem: Problem, tol: Array, max_iters: Array) -> Iterate:
     def with_one_kernel(start: Iterate) -> Iterate:
         """Iterate on an offset u from the start, by matrix-vector products alone."""
         # Or XLA would hoist the distances out of this loop, at the cost of a second N × N array.
-        same, start = lax.optimization_barrier((problem, start))
-        apply = kernel.applier(same, start.scaling)
+        same, start = hidden((problem, start))
+        apply = kernel.transport(same, start.scaling)
         first = jnp.log(apply(jnp.ones_like(start.scaling)))
-        first = when(first.min() < FAINT, lambda: kernel.log_received(same, start.scaling), first)
+        first = when_cheap(
+            first.min() < LEAST_EXACT_LOG, lambda: kernel.log_received(same, start.scaling), first
+        )
         pivot = jnp.argmax(first)  # fixes the constant where digits matter most
         base = start.scaling - start.scaling[pivot]
 
-        def judge(u: Array, log_weights: Array, iterations: Array) -> Iterate:
+        def assess(u: Array, log_weights: Array, iterations: Array) -> Iterate:
             change = -complement * (base + u) - alpha * log_weights
             change -= change[pivot]
             # The weights can stand still while wrong, so compare them with what s asks for.
@@ -62,18 +64,18 @@ def solve(problem: Problem, tol: Array, max_iters: Array) -> Iterate:
 
         def iterate(now: Iterate) -> Iterate:
             u = now.scaling
-            received = jnp.where(first < FAINT, first, jnp.log(apply(jnp.exp(u))))
-            return judge(u, u + received, now.iterations)
+            received = jnp.where(first < LEAST_EXACT_LOG, first, jnp.log(apply(jnp.exp(u))))
+            return assess(u, u + received, now.iterations)
 
         end = lax.while_loop(
-            lambda now: unfinished(now) & (jnp.abs(now.scaling).max() < REACH),
+            lambda now: unfinished(now) & (jnp.abs(now.scaling).max() < MAX_LOG_DRIFT),
             iterate,
-            judge(jnp.zeros_like(base), first, start.iterations),
+            assess(jnp.zeros_like(base), first, start.iterations),
         )
         return end._replace(scaling=base + end.scaling)
 
     # This start is the answer if the weights do not change.
-    guess = jnp.maximum(jnp.log(problem.weights), EMPTY)
+    guess = jnp.maximum(jnp.log(problem.weights), LOG_OF_ZERO)
     unknown = jnp.full((), jnp.inf, guess.dtype)
     start = Iterate(stiffness * (guess.max() - guess), guess, unknown, jnp.zeros((), jnp.int32))
     return lax.while_loop(unfinished, with_one_kernel, start)
@@ -88,12 +90,12 @@ def _solve_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Ite
     stiffness, d_stiffness = jax.jvp(_stiffness, (problem.hyper,), (tangents[0].hyper,))
     direct = -d_stiffness * end.log_weights
     _, pushed = jax.jvp(
-        lambda problem, s: kernel.applier(problem, s)(ones),
+        lambda problem, s: kernel.transport(problem, s)(ones),
         (problem, end.scaling),
         (tangents[0], direct),
     )
-    apply = kernel.applier(problem, end.scaling)
-    root = jnp.exp(jnp.maximum(end.log_weights, FAINT) / 2)
+    apply = kernel.transport(problem, end.scaling)
+    root = jnp.exp(jnp.maximum(end.log_weights, LEAST_EXACT_LOG) / 2)
 
     def operator(y: Array) -> Array:
         """In y = dm/√m the system is symmetric, with eigenvalues in [1, 1 + 1/κ]."""

@@ -1,4 +1,4 @@
-"""The transport kernel: the one place that touches all N × N pairs.
+"""The kernel of the proximal update: the one place where it touches all N × N pairs.
 
 With the potential folded in, old particle i sends its weight to the new ones in proportion to
 
@@ -15,14 +15,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from proxjax import blocks
+from proxjax._internal import blocks, distances
+from proxjax._internal.program import trace
+from proxjax._internal.xla import any_lane, by_backend, matvec, squared_norms, when_cheap
 from proxjax.hyper import Hyper
-from proxjax.prox import distances
-from proxjax.tracing import any_lane, matvec, when
 
 STORED_ENTRIES = 2**26  # a larger kernel is computed afresh, block by block, at each use
 COPIES = 4  # arrays of a block's size that may be alive at once
-LEEWAY = 20  # how far from 0 a row's greatest log-entry may be
+MAX_ROW_SHIFT = 20  # how far from 0 a row's greatest log-entry may be
 PRODUCT_RANGE = 500  # distances by product cost 6e-8 R²/ε in L1, so they serve up to this R²/ε
 
 
@@ -36,7 +36,7 @@ class Problem(NamedTuple):
     hyper: Hyper
 
 
-def applier(problem: Problem, scaling: Float[Array, " N"]) -> Callable[[Array], Array]:
+def transport(problem: Problem, scaling: Float[Array, " N"]) -> Callable[[Array], Array]:
     """The map z -> Kᵀ(ρ / Kz). At z = 1 it gives the weight that each new particle receives."""
     size = len(scaling)
     rows, log_kernel = _log_kernel(problem, scaling)
@@ -57,7 +57,7 @@ def applier(problem: Problem, scaling: Float[Array, " N"]) -> Callable[[Array], 
 
 
 def log_received(problem: Problem, scaling: Float[Array, " N"]) -> Float[Array, " N"]:
-    """The logarithm of `applier` at z = 1: slower, but right where that underflows."""
+    """The logarithm of `transport` at z = 1: slower, but right where that underflows."""
     rows, log_kernel = _log_kernel(problem, scaling)
 
     def block(rows: Any, weights: Array) -> Array:
@@ -85,8 +85,10 @@ def _log_kernel(problem: Problem, scaling: Array) -> tuple[Any, Callable[[Any], 
     # are close, their middle serves as well, and spares a pass over all pairs.
     rows = (old, potential, scaling)
     score = scaling - hyper.step_size / hyper.epsilon * (potential - potential.min())
-    low, high = -distances.squared_norms(old - new) / (2 * hyper.epsilon), score.max() - score
-    shift = lax.stop_gradient(when(jnp.max(high - low) > 2 * LEEWAY, row_maxima, (low + high) / 2))
+    low, high = -squared_norms(old - new) / (2 * hyper.epsilon), score.max() - score
+    shift = lax.stop_gradient(
+        when_cheap(jnp.max(high - low) > 2 * MAX_ROW_SHIFT, row_maxima, (low + high) / 2)
+    )
     return (*rows, shift), lambda rows: logits(*rows[:3]) - rows[3][:, None]
 
 
@@ -94,10 +96,16 @@ def _cost(old: Array, new: Array, epsilon: Array) -> Callable[[Array], Array]:
     if new.shape[1] <= distances.FEW_COORDINATES:
         return lambda points: distances.by_differences(points, new)
     centre = lax.stop_gradient(new.mean(axis=0, keepdims=True))
-    radius = jnp.maximum(*(distances.squared_norms(cloud - centre).max() for cloud in (old, new)))
+    radius = jnp.maximum(*(squared_norms(cloud - centre).max() for cloud in (old, new)))
     wide = any_lane(radius > PRODUCT_RANGE * epsilon)
-    return lambda points: lax.cond(
-        wide,
-        lambda: distances.by_differences(points, new),
-        lambda: distances.by_product(points - centre, new - centre),
-    )
+
+    def cost(points: Array) -> Array:
+        exact = trace(lambda: distances.by_differences(points, new))
+        return by_backend(
+            cpu=lambda: lax.cond(
+                wide, exact, lambda: distances.by_product(points - centre, new - centre)
+            ),
+            accelerator=exact,
+        )
+
+    return cost

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from proxjax import checks
+from proxjax._internal import checks, limits
+from proxjax._internal.jit import compiled
 from proxjax.hyper import Hyper, Solver, for_step, in_range
 from proxjax.prox.fixed_point import solve
 from proxjax.prox.kernel import Problem
-from proxjax.tracing import compiled
 
 
 class ProxInfo(NamedTuple):
@@ -41,8 +41,10 @@ def prox_update(
     ([0.993, 0.007], True)
     """
     cloud = checks.cloud("old", old)
+    if isinstance(hyper, Hyper):
+        checks.positive("beta", hyper.beta)
     return _update(
-        checks.shares("weights", weights, len(cloud)),
+        checks.weights("weights", weights, len(cloud)),
         cloud,
         checks.shaped("new", new, cloud.shape),
         checks.shaped("potential", potential, cloud.shape[:1]),
@@ -55,18 +57,20 @@ def prox_update(
 def _update(
     weights: Array, old: Array, new: Array, potential: Array, hyper: Hyper, solver: Solver | None
 ) -> tuple[Array, ProxInfo]:
+    limits.require_pairs(len(old), "the proximal solver")
     weights, new, potential = checks.cast((weights, new, potential), old.dtype)
     hyper, solver = for_step(hyper, old.dtype), solver or Solver()
     mass, tol = weights.sum(), solver.tolerance(old.dtype)
     max_iters = jnp.asarray(solver.max_iters).astype(jnp.int32)
     end = solve(Problem(weights / mass, old, new, potential, hyper), tol, max_iters)
-    sound = valid(weights, hyper, old, new, potential)
+    sound = _valid(weights, hyper, old, new, potential)
     return mass * jax.nn.softmax(end.log_weights), ProxInfo(
         end.iterations, sound & (end.residual <= tol)
     )
 
 
-def valid(weights: Array, hyper: Hyper, *arrays: Array) -> Bool[Array, ""]:
+def _valid(weights: Array, hyper: Hyper, *arrays: Array) -> Bool[Array, ""]:
     """The checks on input, as data, for values that are traced."""
     finite = jnp.stack([jnp.isfinite(array).all() for array in (weights, *arrays)])
-    return finite.all() & (weights.min() >= 0) & in_range(hyper)
+    regular = (hyper.epsilon > 0) & (hyper.beta < jnp.inf)
+    return finite.all() & (weights.min() >= 0) & in_range(hyper) & regular

@@ -1,0 +1,1 @@
+"""What a cloud says of its law: numbers worth passing to `record`."""

@@ -1,0 +1,241 @@
+"""Where the particles live: all of space, a box with walls or periodic sides, or a sphere."""
+
+import functools
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from proxjax._internal import checks
+from proxjax._internal.distances import by_differences
+from proxjax._internal.xla import squared_norms, unfused
+
+PERIODS_PER_WIDTH = 8  # a Gaussian under an eighth of a period wide has one image that counts
+QUADRATURE_NODES = 64
+
+
+class Domain(eqx.Module):
+    """Euclidean space, which is the default, and the base of the other domains."""
+
+    def fitted(self, particles: Float[Array, "N p"]) -> "Domain":
+        """The domain for a cloud of this shape and dtype. It refuses particles outside."""
+        return self
+
+    def project(self, points: Float[Array, "N p"]) -> Float[Array, "N p"]:
+        """Points that may have left, put back."""
+        return points
+
+    def tangent(self, points: Float[Array, "N p"], vectors: Float[Array, "N p"]) -> Array:
+        """The part of each vector that lies along the domain."""
+        return vectors
+
+    def travel(self, points: Array, velocities: Array, time: Any) -> tuple[Array, Array]:
+        """Free motion for this long: where it ends, and its velocities there."""
+        return points + time * velocities, velocities
+
+    def difference(self, a: Float[Array, "*M"], b: Float[Array, "*M"], axis: int) -> Array:
+        """a - b in one coordinate, the short way round."""
+        return a - b
+
+    def kernel_along(self, a: Array, b: Array, width: Array, axis: int) -> Array:
+        """The factor of `kernel` that belongs to one coordinate."""
+        return jnp.exp(jnp.square(a - b) * (-0.5 / width**2))
+
+    def kernel_among(
+        self, centre: Array, offsets: Float[Array, " G"], width: Array, axis: int
+    ) -> Array:
+        """`kernel_along` between all pairs of points at these offsets from a centre."""
+        return self.kernel_along(offsets[:, None], offsets[None], width, axis)
+
+    def kernel(self, a: Float[Array, "M p"], b: Float[Array, "N p"], width: Array) -> Array:
+        """The density of a diffusion from each of a to each of b, times `kernel_mass`."""
+        return jnp.exp(self.squared_distances(a, b) * (-0.5 / width**2))
+
+    def squared_distances(self, a: Float[Array, "M p"], b: Float[Array, "N p"]) -> Array:
+        """By differences, so they hold however far the cloud lies from the origin."""
+        return by_differences(a, b)
+
+    def log_kernel_mass(self, width: Array, columns: int) -> Array:
+        return jnp.log(math.sqrt(2 * math.pi) * jnp.broadcast_to(width, (columns,))).sum()
+
+    def max_width(self) -> Any:
+        """The widest kernel that is accurate."""
+        return jnp.inf
+
+    def contains(self, points: Float[Array, "M p"]) -> Bool[Array, " M"]:
+        return jnp.ones(len(points), bool)
+
+    def dimension(self, columns: int) -> int:
+        return columns
+
+    def log_ball(self, centres: Float[Array, "N p"], radii: Float[Array, " N"]) -> Array:
+        """The logarithm of the volume within each radius of its centre."""
+        return centres.shape[1] * jnp.log(radii) + _log_unit_ball(centres.shape[1])
+
+
+class Box(Domain):
+    """A box whose walls reflect. See `Periodic` for one whose sides are joined.
+
+    Args:
+        low, high: one number, or one for each coordinate. An infinite bound is no wall.
+        periodic: whether the sides are joined instead; one flag, or one for each coordinate.
+    """
+
+    low: Float[Array, " p"]
+    high: Float[Array, " p"]
+    periodic: Bool[Array, " p"]
+
+    def __init__(self, low: ArrayLike, high: ArrayLike, periodic: ArrayLike = False) -> None:
+        self.low, self.high = checks.floats("low", low), checks.floats("high", high)
+        self.periodic = checks.numbers("periodic", periodic).astype(bool)
+        checks.require("high - low", self.high - self.low, lambda v: v > 0, "positive")
+
+    def fitted(self, particles: Array) -> "Box":
+        columns = particles.shape[1]
+        if odd := {np.shape(a) for a in jax.tree.leaves(self)} - {(), (columns,)}:
+            raise ValueError(f"domain must have {columns} coordinates, got bounds of {odd.pop()}")
+        xp: Any = np if all(checks.visible(a) is not None for a in jax.tree.leaves(self)) else jnp
+        low, high = (xp.full(columns, a, particles.dtype) for a in (self.low, self.high))
+        periodic = xp.full(columns, self.periodic) & (high - low < np.inf)
+        if xp is np:
+            inside = "within the box's walls"
+            checks.require(
+                "particles", particles, lambda v: periodic | (v == v.clip(low, high)), inside
+            )
+        return Box(low, high, periodic)
+
+    def _bounds(self) -> tuple[Array, Array, Array, Array]:
+        """The bounds made finite, whether both were, and the period with the mirror image."""
+        low, high = (jnp.where(jnp.isfinite(a), a, 0) for a in (self.low, self.high))
+        closed = jnp.isfinite(self.low) & jnp.isfinite(self.high)
+        return (
+            low,
+            high,
+            closed,
+            jnp.where(closed, jnp.where(self.periodic, 1, 2) * (high - low), 1),
+        )
+
+    def project(self, points: Array) -> Array:
+        return self.travel(points, jnp.zeros_like(points), 0)[0]
+
+    def travel(self, points: Array, velocities: Array, time: Any) -> tuple[Array, Array]:
+        low, high, closed, period = (a[None] for a in self._bounds())
+        free = points + time * velocities
+        free -= jnp.where(closed, period * jnp.floor((free - low) / period), 0)
+        walled = ~self.periodic[None]
+        under, over = walled & (free < self.low[None]), walled & (free > self.high[None])
+        folded = jnp.where(under, 2 * low - free, jnp.where(over, 2 * high - free, free))
+        # Rounding can leave a point just outside.
+        ends = folded + jax.lax.stop_gradient(folded.clip(self.low[None], self.high[None]) - folded)
+        return ends, jnp.where(under | over, -velocities, velocities)
+
+    def difference(self, a: Array, b: Array, axis: int) -> Array:
+        return _wrapped(a - b, self._bounds()[3][axis], self.periodic[axis])
+
+    def kernel_along(self, a: Array, b: Array, width: Array, axis: int) -> Array:
+        low, high, closed, period = (part[axis] for part in self._bounds())
+        has_low, has_high = jnp.isfinite(self.low[axis]), jnp.isfinite(self.high[axis])
+        wall = jnp.where(has_low, low, high)
+        direct, mirrored = (
+            jnp.exp(_wrapped(gap, period, closed) ** 2 * (-0.5 / width**2))
+            for gap in (a - b, (a - wall) + (b - wall))
+        )
+        return direct + jnp.where((has_low | has_high) & ~self.periodic[axis], mirrored, 0)
+
+    def kernel_among(self, centre: Array, offsets: Array, width: Array, axis: int) -> Array:
+        return super().kernel_among(centre, centre + offsets, width, axis)
+
+    def kernel(self, a: Array, b: Array, width: Array) -> Array:
+        rows, widths = unfused(lambda: b.T), jnp.broadcast_to(width, b.shape[1:])
+        factors = (
+            self.kernel_along(a[:, k, None], rows[k][None], widths[k], k) for k in range(len(rows))
+        )
+        return functools.reduce(jnp.multiply, factors)
+
+    def squared_distances(self, a: Array, b: Array) -> Array:
+        rows = unfused(lambda: b.T)
+        squares = (self.difference(a[:, k, None], rows[k][None], k) ** 2 for k in range(len(rows)))
+        return functools.reduce(jnp.add, squares)
+
+    def max_widths(self) -> Float[Array, " p"]:
+        _, _, closed, period = self._bounds()
+        return jnp.where(closed, period / PERIODS_PER_WIDTH, jnp.inf)
+
+    def max_width(self) -> Array:
+        return self.max_widths().min()
+
+    def contains(self, points: Array) -> Array:
+        inside = (points >= self.low[None]) & (points <= self.high[None])
+        return jnp.all(self.periodic[None] | inside, axis=1)
+
+    def log_ball(self, centres: Array, radii: Array) -> Array:
+        # What the walls cut from a cube of the same volume.
+        volume = super().log_ball(centres, radii)
+        half = jnp.exp(volume / centres.shape[1])[:, None] / 2
+        sides = (centres - self.low[None], self.high[None] - centres)
+        walled = sum(jnp.minimum(half, side) for side in sides)
+        joined = jnp.minimum(2 * half, (self.high - self.low)[None])
+        return jnp.log(jnp.where(self.periodic[None], joined, walled)).sum(axis=1)
+
+
+def Periodic(low: ArrayLike = -math.pi, high: ArrayLike = math.pi) -> Box:
+    """A circle or a torus: each coordinate wraps from `high` to `low`, unless they are infinite."""
+    return Box(low, high, periodic=True)
+
+
+class Sphere(Domain):
+    """The unit sphere in p coordinates. `init` scales the particles onto it."""
+
+    def fitted(self, particles: Array) -> "Sphere":
+        if particles.shape[1] < 2:
+            raise ValueError("particles must have 2 columns or more on a sphere, got 1")
+        checks.require("particles", particles, lambda v: v.any(axis=1), "non-zero on a sphere")
+        return self
+
+    def project(self, points: Array) -> Array:
+        return points * jax.lax.rsqrt(squared_norms(points))[:, None]
+
+    def tangent(self, points: Array, vectors: Array) -> Array:
+        return vectors - jnp.sum(points * vectors, axis=1, keepdims=True) * points
+
+    def travel(self, points: Array, velocities: Array, time: Any) -> tuple[Array, Array]:
+        speed = jnp.sqrt(squared_norms(velocities) + 1e-24)[:, None]  # differentiable at rest
+        cosine, sine = jnp.cos(time * speed), jnp.sin(time * speed)
+        ends = self.project(cosine * points + sine / speed * velocities)
+        return ends, cosine * velocities - sine * speed * points
+
+    def log_kernel_mass(self, width: Array, columns: int) -> Array:
+        # The kernel is von Mises and Fisher's, of concentration 1/width².
+        reach = jnp.minimum(width * (math.sqrt(columns) + 6) * math.pi / 2, math.pi)
+        return _log_cap(reach, columns, 1 / width**2)
+
+    def max_width(self) -> float:
+        return 0.5
+
+    def dimension(self, columns: int) -> int:
+        return columns - 1
+
+    def log_ball(self, centres: Array, radii: Array) -> Array:
+        angles = 2 * jnp.arcsin(jnp.minimum(radii / 2, 1))
+        return jax.vmap(lambda angle: _log_cap(angle, centres.shape[1], 0))(angles)
+
+
+def _wrapped(gap: Array, period: Array, wraps: Array) -> Array:
+    return gap - jnp.where(wraps, period, 0) * jnp.round(gap / period)
+
+
+def _log_unit_ball(dimension: int) -> float:
+    return dimension / 2 * math.log(math.pi) - math.lgamma(dimension / 2 + 1)
+
+
+def _log_cap(angle: Array, columns: int, concentration: Any) -> Array:
+    """log ∫exp(κ(cos φ - 1)) over the part of the sphere within an angle of its pole."""
+    nodes, weights = checks.cast(np.polynomial.legendre.leggauss(QUADRATURE_NODES), angle.dtype)
+    phi = angle * (nodes + 1) / 2
+    terms = (columns - 2) * jnp.log(jnp.sin(phi)) - 2 * concentration * jnp.sin(phi / 2) ** 2
+    equator = math.log(columns - 1) + _log_unit_ball(columns - 1)
+    return equator + jnp.log(angle / 2) + jax.nn.logsumexp(terms + jnp.log(weights))

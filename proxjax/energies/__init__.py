@@ -1,0 +1,1 @@
+"""Energies: functions (particles, weights, key) -> (value, potential ψ, gradient g = ∇ψ)."""

@@ -1,0 +1,91 @@
+"""What an energy returns, and sums and multiples of energies."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from proxjax._internal import checks
+from proxjax._internal.functions import Function
+
+
+class Variation(NamedTuple):
+    """An energy's `value`, its first variation ψ (`potential`) and ∇ψ (`gradient`)."""
+
+    value: Float[Array, ""]
+    potential: Float[Array, " N"]
+    gradient: Float[Array, "N p"]
+
+
+Energy = Callable[[Array, Array, Any], Any]
+
+
+def evaluate(energy: Energy, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
+    """Any energy's result, checked, and in the particles' dtype."""
+    result = energy(particles, weights, key)
+    wanted = "energy must return (value, potential, gradient)"
+    if not isinstance(result, tuple | list) or len(result) != 3:
+        raise ValueError(f"{wanted}; for a function of one particle, use Potential")
+    parts = [jnp.asarray(part, particles.dtype) for part in result]
+    shapes = [(), particles.shape[:1], particles.shape]
+    options = {"include_default_message": True, "exception_type": ValueError}
+    chex.assert_shape(parts, shapes, custom_message=wanted, **options)
+    return Variation(*parts)
+
+
+class Summable(eqx.Module):
+    """An energy that adds and scales: `Risk(...) + 0.1 * Potential(...)`."""
+
+    __array_ufunc__ = None  # so that a NumPy number on the left defers to `__rmul__`
+
+    def __call__(self, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
+        raise NotImplementedError
+
+    def __add__(self, other: Any) -> "Summable":
+        if isinstance(other, numbers.Number) and other == 0:  # where `sum` starts
+            return self
+        return Sum(_terms(self) + _terms(other)) if callable(other) else NotImplemented
+
+    def __radd__(self, other: Any) -> "Summable":
+        return Sum(_terms(other) + _terms(self)) if callable(other) else self.__add__(other)
+
+    def __mul__(self, factor: Any) -> "Summable":
+        if callable(factor):
+            return NotImplemented
+        factor = checks.shaped("an energy's factor", factor, ())
+        checks.finite("an energy's factor", factor)
+        return Sum(tuple((factor * own, term) for own, term in _terms(self)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "Summable":
+        return self * (1 / divisor)
+
+    def __neg__(self) -> "Summable":
+        return self * -1
+
+    def __sub__(self, other: Any) -> "Summable":
+        return self + -Sum(_terms(other)) if callable(other) else NotImplemented
+
+
+class Sum(Summable):
+    """Energies, each with its factor."""
+
+    terms: tuple[tuple[Any, Function], ...]
+
+    def __call__(self, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
+        parts = []
+        for index, (factor, term) in enumerate(self.terms):
+            own_key = jax.random.fold_in(key, index) if index else key  # for its own minibatch
+            result = evaluate(term.value, particles, weights, own_key)
+            parts.append([jnp.asarray(factor, particles.dtype) * part for part in result])
+        return Variation(*(sum(same[1:], same[0]) for same in zip(*parts, strict=True)))
+
+
+def _terms(energy: Energy) -> tuple[tuple[Any, Function], ...]:
+    return energy.terms if isinstance(energy, Sum) else ((1.0, Function.of(energy)),)

@@ -1,0 +1,59 @@
+"""The risk of a shallow network."""
+
+import functools
+
+import jax
+import optax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+from proxjax._internal.functions import Function, hold
+from proxjax.energies.base import Summable, Variation
+from proxjax.energies.data import Data, Loss
+from proxjax.networks.mixture import first_variation, mix
+from proxjax.networks.neurons import DenseNeuron, Neuron, tanh_neuron
+
+
+class Risk(Summable):
+    """The mean loss of the network f = Σ ρ_i Φ(θ_i, ·). For squared loss, ψ = v + 2Uρ.
+
+    Args:
+        x: an array, or a tuple or dict of arrays, rows first.
+        y: targets, shaped as the prediction; or class numbers, for a loss that takes them.
+        neuron: any function of one particle and one row.
+        loss: a function of one row's (prediction, y), summed over outputs. Optax's losses fit.
+        sample_weight: each row's relative importance.
+        batch_size: if given, each step draws this many rows afresh.
+    """
+
+    data: Data
+    _neuron: Function
+
+    def __init__(
+        self,
+        x: PyTree,
+        y: ArrayLike,
+        neuron: Neuron = tanh_neuron,
+        loss: Loss = optax.squared_error,
+        *,
+        sample_weight: ArrayLike | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        self._neuron = hold("neuron", neuron, "(theta, x)")
+        self.data = Data(x, y, loss, sample_weight, batch_size)
+        if isinstance(neuron, DenseNeuron):  # other neurons' shapes wait for the particles
+            self.data.check((neuron.outputs,) if neuron.outputs else ())
+
+    @property
+    def neuron(self) -> Neuron:
+        return self._neuron.value
+
+    def __call__(
+        self, particles: Float[Array, "N p"], weights: Float[Array, " N"], key: PRNGKeyArray
+    ) -> Variation:
+        network = functools.partial(mix, self.neuron, particles, weights)
+
+        def block(x: PyTree, y: Array, row_weights: Array) -> Variation:
+            risk, residual = jax.value_and_grad(self.data.risk)(network(x), y, row_weights)
+            return Variation(risk, *first_variation(self.neuron, particles, x, residual))
+
+        return self.data.total(block, key, network, particles.dtype)

@@ -1,0 +1,69 @@
+"""What `proxjax run` does."""
+
+import argparse
+import dataclasses
+import json
+import sys
+
+from proxjax._internal import checks
+from proxjax.experiments import folder
+from proxjax.experiments.catalogue import EXPERIMENTS, Experiment
+from proxjax.experiments.cli import say
+from proxjax.experiments.runner import Result, run_experiment
+from proxjax.hyper import RANGES
+
+
+def run(args: argparse.Namespace) -> int:
+    experiment = EXPERIMENTS[args.name]
+    recipe = experiment.paper if args.paper else experiment.default
+    if recipe is None:
+        raise ValueError(f"the talk has no published settings for {args.name}; leave out --paper")
+    if args.beta:
+        checks.require("--beta", args.beta, *RANGES["beta"])
+        recipe = dataclasses.replace(recipe, beta=args.beta if args.beta[1:] else args.beta[0])
+    steps = None if args.steps is None else checks.count("--steps", args.steps)
+    checks.count("--seed", args.seed, least=0)
+
+    if args.out:
+        folder.earlier_scores(args.out)  # refuses a stranger's files before any work is done
+
+    results = []
+    for repeat in range(checks.count("--repeats", args.repeats)):
+        seed, path = args.seed + repeat, args.out and folder.checkpoint(args.out, repeat)
+        if sys.stderr.isatty():
+            say(f"{args.name}, seed {seed}: {'compiling' if args.paper else 'choosing a penalty'}")
+        results.append(run_experiment(experiment, recipe, seed=seed, steps=steps, checkpoint=path))
+        if args.out:
+            folder.add_scores(args.out, results[-1].scores)
+
+    scores = [score for result in results for score in result.scores]
+    text = json.dumps(scores, indent=2)
+    print(text if args.json else _table(args.name, experiment, args.paper, results))
+    if args.out:
+        from proxjax.experiments import figures  # matplotlib is slow to import
+
+        figures.save(results, args.out)
+    return 0 if all(score["converged"] for score in scores) else 1
+
+
+def _table(name: str, experiment: Experiment, paper: bool, results: list[Result]) -> str:
+    accuracy = results[0].split.classes > 0
+    show = "{:.2%}".format if accuracy else "{:.2e}".format
+    row = "{:>5} {:>8} {:>8} {:>9} {:>11} {:>10}   {}".format
+    lines = [
+        f"{name}: test {'accuracy' if accuracy else 'mean squared error'}",
+        row("seed", "beta", "steps", "weighted", "unweighted", "test risk", "published"),
+    ]
+    for score in (score for result in results for score in result.scores):
+        risk = f"{score['weighted_risk']:.4g}" if score["converged"] else "failed"
+        ours = show(score["weighted"]), show(score["unweighted"]), risk
+        theirs = _published(experiment, score["beta"] if paper else None)
+        lines.append(row(score["seed"], f"{score['beta']:g}", score["steps"], *ours, theirs))
+    return "\n".join([*lines, experiment.note] if experiment.note else lines)
+
+
+def _published(experiment: Experiment, beta: float | None) -> str:
+    """The talk's figures at this β, or its best if None."""
+    best = max(experiment.published.values(), default=None)
+    figures = best if beta is None else experiment.published.get(beta)
+    return "{:.2%} weighted, {:.2%} unweighted".format(*figures) if figures else "-"

@@ -1,0 +1,101 @@
+"""The kernel of one step's noise, Q_ij = exp(-|c_i - θ'_j|²/2s²), as a linear map.
+
+A small cloud stores it. A large one interpolates it on a lattice, in time linear in N.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from proxjax._internal.xla import matvec
+from proxjax.domains import Domain
+
+# By the number of coordinates: up to this many particles, the stored kernel is the faster...
+MAX_STORED = {1: 600, 2: 1000, 3: 2000, 4: 4096}
+# ...and beyond, a side of the lattice has this many nodes for each N^(1/2p).
+NODES = {1: 8, 2: 20, 3: 11}
+MAX_NODES = 2048
+MARGIN = 5  # standard deviations of noise between a covered particle and the lattice's edge
+
+
+class Transition(NamedTuple):
+    """Q times a vector over new particles, Qᵀ times one over old, and where both hold."""
+
+    gather: Callable[[Array], Array]
+    spread: Callable[[Array], Array]
+    covered: Bool[Array, " N"]
+
+
+class Stencil(NamedTuple):
+    """The 3ᵖ nodes around each point, and its quadratic B-spline's value at them."""
+
+    nodes: Int[Array, "S N"]
+    values: Float[Array, "S N"]
+
+
+def stored(domain: Domain, old: Array, new: Array, width: Array) -> Transition:
+    kernel = domain.kernel(old, new, width)
+    covered = jnp.ones(len(old), bool)
+    return Transition(lambda v: matvec(kernel, v), lambda v: matvec(v, kernel), covered)
+
+
+def on_lattice(domain: Domain, old: Array, new: Array, width: Array) -> Transition:
+    """Particle in cell: deposit on the nodes, blur along each axis, and interpolate back.
+
+    The nodes are at most `width` apart, so a cloud that is too wide is covered only in part. The
+    two splines add a variance of spacing²/2, which the blur leaves out.
+    """
+    size, columns = old.shape
+    side = min(2 * MARGIN + 3 + round(NODES[columns] * size ** (0.5 / columns)), MAX_NODES)
+    centre, spacing = _place(domain, old, width, side)
+    offsets = jnp.arange(side, dtype=old.dtype) - (side - 1) / 2
+    blurs = []
+    for k in range(columns):
+        blur = jnp.sqrt(width**2 - spacing[k] ** 2 / 2)
+        blurs.append(width / blur * domain.kernel_among(centre[k], spacing[k] * offsets, blur, k))
+
+    def cells(points: Array) -> list[Array]:
+        return [domain.difference(points[:, k], centre[k], k) / spacing[k] for k in range(columns)]
+
+    def apply(source: Stencil, target: Stencil, vector: Array) -> Array:
+        field = jnp.zeros(side**columns, vector.dtype).at[source.nodes.reshape(-1)]
+        total = field.add((source.values * vector[None]).reshape(-1), mode="promise_in_bounds")
+        total = total.reshape((side,) * columns)
+        for blur in blurs:  # each product moves its axis to the back
+            total = jnp.tensordot(total, blur, (0, 0)) if columns > 1 else matvec(blur, total)
+        found = total.reshape(-1).at[target.nodes].get(mode="promise_in_bounds")
+        return functools.reduce(jnp.add, found * target.values)
+
+    inner = (side - 2) / 2 - MARGIN * width / spacing
+    covered = jnp.stack([jnp.abs(cell) <= inner[k] for k, cell in enumerate(cells(old))]).all(0)
+    before, after = _stencil(cells(old), side), _stencil(cells(new), side)
+    gather, spread = (
+        functools.partial(apply, after, before),
+        functools.partial(apply, before, after),
+    )
+    return Transition(gather, spread, covered)
+
+
+def _place(domain: Domain, points: Array, width: Array, side: int) -> tuple[Array, Array]:
+    """The lattice's centre and spacing: around the whole cloud if it fits, or else its middle."""
+    low, high = points.min(axis=0), points.max(axis=0)
+    spacing = jnp.minimum(width, (high - low + 2 * MARGIN * width) / (side - 3))
+    # A particle, since the mean may lie in the gap between two modes.
+    middle = points[jnp.argmin(jnp.square(points - points.mean(axis=0, keepdims=True)).sum(axis=1))]
+    slack = jnp.maximum((high - low) / 2 + MARGIN * width - (side - 3) / 2 * spacing, 0)
+    return middle.clip((low + high) / 2 - slack, (low + high) / 2 + slack), spacing
+
+
+def _stencil(cells: list[Array], side: int) -> Stencil:
+    nodes, values = [0], [1.0]
+    for cell in cells:
+        position = jnp.clip(cell + (side - 1) / 2, 0.5, side - 1.5)
+        nearest = jnp.clip(jnp.round(position), 1, side - 2)
+        f, index = position - nearest, nearest.astype(jnp.int32)
+        splines = (0.5 * (0.5 - f) ** 2, 0.75 - f * f, 0.5 * (0.5 + f) ** 2)
+        nodes = [node * side + index + shift for node in nodes for shift in (-1, 0, 1)]
+        values = [value * spline for value in values for spline in splines]
+    return Stencil(jnp.stack(nodes), jnp.stack(values))

@@ -1,0 +1,8 @@
+"""scikit-learn estimators that need no tuning."""
+
+from proxjax.sklearn.estimators import ProxLearnClassifier, ProxLearnRegressor
+
+__all__ = ["ProxLearnClassifier", "ProxLearnRegressor"]
+
+# The name that pickles hold.
+ProxLearnClassifier.__module__ = ProxLearnRegressor.__module__ = __name__

@@ -1,0 +1,1 @@
+"""The parts of a step, and then one file for each method."""

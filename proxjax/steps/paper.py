@@ -1,0 +1,75 @@
+"""Algorithms 1 and 2 as the authors run them. Everything particular to them is in this file."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from proxjax._internal.xla import when
+from proxjax.domains import Domain
+from proxjax.energies.base import Variation
+from proxjax.energies.potential import Potential
+from proxjax.energies.risk import Risk
+from proxjax.hyper import Hyper, Solver
+from proxjax.networks.mixture import combine, correlate, factors, mix
+from proxjax.prox.update import ProxInfo, prox_update
+from proxjax.state import State, StepInfo
+from proxjax.steps.anchor import can_skip
+from proxjax.steps.contract import compile_step
+from proxjax.steps.parts import advance, move, variation
+
+
+@compile_step
+def paper_step(
+    state: State, energy: Risk | Potential, hyper: Hyper, solver: Solver | None = None
+) -> tuple[State, StepInfo]:
+    """The authors' step, for reproducing their results. Its weights are not masses.
+
+    It counts each particle as a unit of volume, so a weight tends to the density at its particle.
+    On a `Potential` it is Caluya and Halder's recursion. On a `Risk` it also has
+
+    - ψ = v + Uρ, not v + 2Uρ;
+    - g = ∇ Σ_i (v + Uρ)_i, through both arguments of U;
+    - the cost is transposed, C_ij = |θ'_i - θ_j|².
+    """
+    squared = isinstance(energy, Risk) and energy.data.loss is optax.squared_error
+    if not (squared or isinstance(energy, Potential)):
+        raise ValueError("energy must be a Potential or a Risk with squared loss, for paper_step")
+    if type(state.domain) is not Domain:
+        raise ValueError("state must have no domain for paper_step; step takes any")
+    own = functools.partial(_variation, energy) if isinstance(energy, Risk) else energy
+    risk, potential, gradient = variation(state, own, hyper)
+    moved, _ = move(state, gradient, hyper)
+    old, new = state.particles, moved.particles
+
+    def solve() -> tuple[Array, ProxInfo]:
+        clouds = (new, old) if squared else (old, new)
+        weights, info = prox_update(state.weights, *clouds, potential, hyper, solver)
+        return weights * (state.mass / weights.sum()), info  # or rounding would drift the mass
+
+    skip, anchor = can_skip(state.anchor, state.step, state.weights, old, new, potential, hyper)
+    weights, info = when(~skip, solve, (state.weights, ProxInfo(jnp.int32(0), jnp.array(True))))
+    return advance(moved, weights=weights, anchor=anchor), StepInfo(risk, *info, skip)
+
+
+def _variation(risk: Risk, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
+    def block(x: PyTree, y: Array, row_weights: Array) -> Variation:
+        fixed = factors(risk.neuron, particles, x)
+        prediction, total = combine(fixed, weights), combine(fixed, jnp.ones_like(weights))
+        left, right = (
+            jnp.einsum("j,j...->j...", row_weights, a) for a in (prediction - 2 * y, total)
+        )
+
+        def summed_potential(theta: Array) -> tuple[Array, Array]:
+            """Its gradient is that of 1ᵀ(v + Uρ) = <Pᵀ1, Pᵀρ - 2y>/n, by the product rule."""
+            parts = factors(risk.neuron, theta, x)
+            potential = correlate(parts, left)
+            return jnp.sum(potential + weights * correlate(parts, right)), potential
+
+        gradient, potential = jax.grad(summed_potential, has_aux=True)(particles)
+        return Variation(risk.data.risk(prediction, y, row_weights), potential, gradient)
+
+    network = functools.partial(mix, risk.neuron, particles, weights)
+    return risk.data.total(block, key, network, particles.dtype)

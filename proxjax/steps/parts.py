@@ -1,0 +1,94 @@
+"""The parts that steps are made of: `variation`, `move` and `advance`. See also `reweigh`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from proxjax._internal import checks, optimizers
+from proxjax._internal.jit import compiled
+from proxjax._internal.xla import squared_norms
+from proxjax.domains import Domain
+from proxjax.energies.base import Energy, Variation, evaluate
+from proxjax.hyper import Hyper, for_step
+from proxjax.randomness import energy_key, normal, step_noise
+from proxjax.state import State, require_state
+
+
+def variation(state: State, energy: Energy, hyper: Hyper) -> Variation:
+    """The energy's value, and its potential ψ and gradient ∇ψ with the penalty added."""
+    require_state(state)
+    return _variation(state, energy, hyper)
+
+
+@compiled
+def _variation(state: State, energy: Energy, hyper: Hyper) -> Variation:
+    particles, decay = state.particles, for_step(hyper, state.particles.dtype).weight_decay
+    value, potential, gradient = evaluate(energy, particles, state.weights, energy_key(state))
+    potential += decay * squared_norms(particles) / 2
+    return Variation(
+        value, potential, state.domain.tangent(particles, gradient + decay * particles)
+    )
+
+
+def move(
+    state: State, gradient: Float[ArrayLike, "N p"], hyper: Hyper
+) -> tuple[State, Float[Array, "N p"]]:
+    """Euler–Maruyama, with the state's optimiser and within its domain.
+
+    Returns the moved state, and where the drift alone took each particle.
+    """
+    require_state(state)
+    return _move(state, checks.shaped("gradient", gradient, state.particles.shape), hyper)
+
+
+@compiled
+def _move(state: State, gradient: Array, hyper: Hyper) -> tuple[State, Array]:
+    state, drift = precondition(state, gradient)
+    drifted, moved = _diffuse(state.domain, state.particles, drift, step_noise(state), hyper)
+    return state.replace(particles=moved), drifted
+
+
+def precondition(state: State, gradient: Float[Array, "N p"]) -> tuple[State, Float[Array, "N p"]]:
+    """T(g) for the state's optimiser T, and the state with the optimiser's own advanced."""
+    particles, gradient = state.particles, gradient.astype(state.particles.dtype)
+    if state.optimizer is None:
+        return state, gradient
+    drift, kept = optimizers.update(state.optimizer, gradient, state.optimizer_state, particles)
+    return state.replace(optimizer_state=kept), state.domain.tangent(particles, drift)
+
+
+def advance(state: State, **changes: Any) -> State:
+    """Count the step, and change these fields as `State.replace` does. Every step ends with it."""
+    return state.replace(**changes, step=state.step + 1)
+
+
+def euler_maruyama(
+    key: PRNGKeyArray,
+    particles: Float[ArrayLike, "N p"],
+    gradient: Float[ArrayLike, "N p"],
+    hyper: Hyper,
+) -> Float[Array, "N p"]:
+    """θ' = θ - h g + noise_scale · sqrt(2h/β) · randn. Weight decay is the caller's to add to g."""
+    cloud = checks.cloud("particles", particles)
+    gradient = checks.shaped("gradient", gradient, cloud.shape)
+    return _euler_maruyama(cloud, gradient, checks.key(key), hyper)
+
+
+@compiled
+def _euler_maruyama(particles: Array, gradient: Array, key: Array, hyper: Hyper) -> Array:
+    return _diffuse(Domain(), particles, gradient, normal(key, particles), hyper)[1]
+
+
+def _diffuse(
+    domain: Domain, particles: Array, drift: Array, noise: Array, hyper: Hyper
+) -> tuple[Array, Array]:
+    hyper = for_step(hyper, particles.dtype)
+    drifted, _ = domain.travel(particles, -drift.astype(particles.dtype), hyper.step_size)
+    spread = hyper.noise_scale * safe_sqrt(2 * hyper.step_size / hyper.beta)
+    return drifted, domain.travel(drifted, domain.tangent(drifted, noise), spread)[0]
+
+
+def safe_sqrt(value: Array) -> Array:
+    """With a derivative of 0 at 0, where β = ∞ puts it."""
+    return jnp.where(value == 0, 0, jnp.sqrt(jnp.where(value == 0, 1, value)))

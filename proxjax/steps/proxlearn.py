@@ -1,0 +1,19 @@
+"""The default step."""
+
+from proxjax.energies.base import Energy
+from proxjax.hyper import Hyper, Solver
+from proxjax.state import State, StepInfo
+from proxjax.steps.contract import compile_step
+from proxjax.steps.parts import advance, move, variation
+from proxjax.steps.reweigh import reweigh
+
+
+@compile_step
+def step(
+    state: State, energy: Energy, hyper: Hyper, solver: Solver | None = None
+) -> tuple[State, StepInfo]:
+    """One step of ProxLearn: Euler–Maruyama on the particles, then the proximal update."""
+    risk, _, gradient = variation(state, energy, hyper)
+    state, drifted = move(state, gradient, hyper)
+    state, solved = reweigh(state, drifted, hyper, solver)
+    return advance(state), StepInfo(risk, *solved)

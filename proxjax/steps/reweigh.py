@@ -1,0 +1,127 @@
+"""Hand each old particle's mass on to the new ones, by the law of its move.
+
+A particle's own offspring is one noisy draw from that law. Where the cloud is dense, spreading its
+mass over all the draws nearby averages that noise away.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from proxjax._internal import checks, xla
+from proxjax._internal.jit import compiled
+from proxjax.domains import Box
+from proxjax.hyper import Hyper, Solver, for_step
+from proxjax.prox import transition
+from proxjax.prox.update import ProxInfo, prox_update
+from proxjax.state import State, require_state
+
+LOOK_EVERY, PROBES = 64, 8  # how often a sparse cloud is looked at, and at how many particles
+LEAST_MOVED = 0.02  # of the mass; if less is handed on, the cloud counts as sparse
+MAX_SOLVED = 4096  # particles up to which a narrow ε is used, and an accelerator takes no branch
+LEAST_EPSILON = 0.25  # of the noise's variance; narrower kernels converge slowly, and gain nothing
+LEAST_DENSITY = 1e-12
+
+
+class Reweighing(NamedTuple):
+    """The last three fields of `StepInfo`."""
+
+    iterations: Int[Array, ""]
+    converged: Bool[Array, ""]
+    skipped: Bool[Array, ""]
+
+
+def reweigh(
+    state: State, drifted: Float[ArrayLike, "N p"], hyper: Hyper, solver: Solver | None = None
+) -> tuple[State, Reweighing]:
+    """The proximal update of the weights, for the state and drifted points that `move` returned.
+
+    Leaving the weights alone is always a valid step. That is what happens without noise, in more
+    than four dimensions, and wherever a particle has few neighbours within the noise's reach.
+    """
+    require_state(state)
+    return _reweigh(state, checks.shaped("drifted", drifted, state.particles.shape), hyper, solver)
+
+
+def idle() -> Reweighing:
+    return Reweighing(jnp.zeros((), jnp.int32), jnp.array(True), jnp.array(True))
+
+
+@compiled
+def _reweigh(state: State, drifted: Array, hyper: Hyper, solver: Any) -> tuple[State, Reweighing]:
+    (size, columns), dtype = drifted.shape, state.particles.dtype
+    if columns not in transition.NODES and size > transition.MAX_STORED.get(columns, 0):
+        return state, idle()
+    hyper = for_step(hyper, dtype)
+    variance = hyper.noise_variance
+    noisy = (variance > jnp.finfo(dtype).tiny ** 0.4) & (variance <= state.domain.max_width() ** 2)
+    width = jnp.sqrt(jnp.where(noisy, variance, 1))
+
+    due = ~state.resolved & (state.step % LOOK_EVERY == 0)
+    dense = xla.when_cheap(due, lambda: _looks_dense(state, drifted, width), state.resolved)
+    when = xla.when_cheap if size <= MAX_SOLVED else xla.when
+    weights, resolved, report = when(
+        noisy & dense,
+        lambda: _hand_on(state, drifted.astype(dtype), width, hyper, solver),
+        (state.weights, jnp.array(False), idle()),
+    )
+    return state.replace(weights=weights, resolved=resolved), report
+
+
+def _enough_neighbours(size: int) -> float:
+    """It grows with the cloud, so that the bias falls as fast as the sampling error."""
+    return max(3, math.sqrt(size) / 6)
+
+
+def _looks_dense(state: State, drifted: Array, width: Array) -> Bool[Array, ""]:
+    size = len(drifted)
+    stride = max(size // PROBES, 1)
+    chosen = (state.step // LOOK_EVERY + stride * jnp.arange(PROBES, dtype=jnp.int32)) % size
+    kernel = state.domain.kernel(drifted[chosen], state.particles, width)
+    return xla.matvec(kernel, jnp.ones_like(state.weights)).max() > _enough_neighbours(size) + 0.5
+
+
+def _hand_on(
+    state: State, old: Array, width: Array, hyper: Hyper, solver: Solver | None
+) -> tuple[Array, Array, Reweighing]:
+    new, weights, domain = state.particles, state.weights, state.domain
+    size, columns = new.shape
+    # The solver knows only straight distances.
+    narrow = hyper.narrow and size <= MAX_SOLVED and not isinstance(domain, Box)
+    small = narrow or size <= transition.MAX_STORED[columns]
+    kernel = (transition.stored if small else transition.on_lattice)(domain, old, new, width)
+
+    covered = kernel.covered.astype(new.dtype)
+    volumes = covered / jnp.maximum(kernel.spread(covered), LEAST_DENSITY)
+    own = math.prod(domain.kernel_along(old[:, k], new[:, k], width, k) for k in range(columns))
+    neighbours = kernel.gather(covered) - own
+    fraction = covered * jnp.clip(neighbours / _enough_neighbours(size) - 1, 0, 1)
+    sent = fraction * weights
+
+    # At ε = s² the proximal fixed point is reached in one iteration.
+    received = volumes * kernel.spread(sent / jnp.where(fraction > 0, kernel.gather(volumes), 1))
+    info = ProxInfo(jnp.ones((), jnp.int32), jnp.array(True))
+    moved = sent.sum()
+    if narrow:
+        received, info = xla.when(
+            (hyper.epsilon < 0.999 * width**2) & (moved > 0),
+            lambda: _solve(jnp.where(moved > 0, sent, 1), old, new, volumes, width, hyper, solver),
+            (received, info),
+        )
+    updated = (1 - fraction) * weights + received
+    updated *= state.mass / updated.sum()  # or rounding would drift the mass
+    report = Reweighing(jnp.where(moved > 0, info.iterations, 0), info.converged, moved == 0)
+    return jnp.where(moved == 0, weights, updated), moved > LEAST_MOVED * state.mass, report
+
+
+def _solve(
+    sent: Array, old: Array, new: Array, volumes: Array, width: Array, hyper: Hyper, solver: Any
+) -> tuple[Array, ProxInfo]:
+    """With entropy relative to the volumes, at the temperature that the blur has not supplied."""
+    variance, h = width**2, hyper.step_size
+    epsilon = jnp.clip(hyper.epsilon, LEAST_EPSILON * variance, 0.999 * variance)
+    temperature = (variance - epsilon) / (2 * h)
+    potential = -(epsilon / h + temperature) * jnp.log(volumes)
+    return prox_update(sent, old, new, potential, Hyper(1 / temperature, h, epsilon), solver)

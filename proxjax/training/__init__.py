@@ -1,0 +1,1 @@
+"""Long runs on the host: progress, failures and checkpoints."""

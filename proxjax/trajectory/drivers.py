@@ -1,0 +1,99 @@
+"""`run` and `sweep`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from proxjax._internal import checks
+from proxjax._internal.jit import is_eager
+from proxjax._internal.xla import on_cpu
+from proxjax.hyper import Hyper, Solver
+from proxjax.steps.contract import StepFunction
+from proxjax.steps.proxlearn import step
+from proxjax.trajectory import lanes
+from proxjax.trajectory.history import History
+from proxjax.trajectory.runner import Runner
+from proxjax.trajectory.scan import Job, Schedule, make_job
+
+S = TypeVar("S")
+
+
+def run(
+    state: S,
+    energy: Any,
+    hyper: Hyper | Schedule,
+    num_steps: int,
+    *,
+    step_fn: StepFunction = step,
+    solver: Solver | None = None,
+    every: int = 1,
+    record: Callable[[S], Any] | None = None,
+) -> tuple[S, History]:
+    """Take `num_steps` steps in one compiled, differentiable loop.
+
+    It never raises for a failed step: look at `history.converged`, or use `train`.
+
+    Args:
+        state: from `init`, or from an earlier run, which then goes on bit for bit.
+        energy: a `Risk`, a `Potential`, or a function like them.
+        hyper: a `Hyper`, or a function from the step number to one.
+        num_steps: how many more steps to take.
+        step_fn: `step`, another of the steps, or a function like them.
+        solver: when the proximal solver stops.
+        every: steps for each entry of the history.
+        record: a function of the state, whose values go in `history.record`.
+    """
+    job = make_job(state, energy, hyper, solver, step_fn, record)
+    return _drive(state, job, None, None, num_steps, every)
+
+
+def sweep(
+    state: S,
+    energy: Any,
+    hyper: Hyper | Schedule,
+    num_steps: int,
+    *,
+    step_fn: StepFunction = step,
+    solver: Solver | None = None,
+    every: int = 1,
+    record: Callable[[S], Any] | None = None,
+    mesh: Mesh | None = None,
+) -> tuple[S, History]:
+    """`run` in many lanes, which come back on a leading axis. A failure stays in its own lane.
+
+    Args:
+        state: one state, whose noise the lanes then share, or a batch with one for each lane.
+        hyper: a `grid`, or a schedule that returns one; or one setting for a batch of states.
+        mesh: the devices to spread the lanes over. By default all local ones, unless the data or
+            the particles are already sharded.
+
+    The other arguments are `run`'s.
+    """
+    job = make_job(state, energy, hyper, solver, step_fn, record)
+    size = lanes.count_lanes(state, hyper)
+    if size is None:
+        raise ValueError("sweep needs a grid for hyper, or a batch of states; for one, use run")
+    return _drive(state, job, size, mesh or lanes.default_mesh(state, job), num_steps, every)
+
+
+def _drive(
+    state: Any, job: Job, size: int | None, mesh: Mesh | None, num_steps: int, every: int
+) -> tuple[Any, History]:
+    total = checks.count("num_steps", num_steps, least=0)
+    every = min(checks.count("every", every), max(total, 1))
+    lanes.require_memory(state, size)
+    if total and on_cpu() and jax.device_count() == 1 and mesh is None and is_eager():
+        # The same program, called in pieces: nothing can stop a CPU within one.
+        runner = Runner(state, job, size, None)
+        journal = runner.begin(total, every)
+        while journal.done < total:
+            count = runner.next_length(journal, total)
+            journal = journal.add(*runner.take(journal, count), count)
+        return journal.state, jax.device_put(journal.history())
+    if size is None:
+        return lanes.scan_one(state, job, total, every)
+    numbers = lanes.place(np.arange(size), mesh)
+    return lanes.scan_lanes(numbers, state, job, total, every, size=size, spread=mesh is not None)

@@ -1,89 +1,147 @@
-"""Do the weights help? `step` against `langevin_step`: python -m benchmarks.weights"""
+"""What the weights buy: python -m benchmarks.weights [range] [size] [time] [density]
 
+`step` meets `langevin_step` on flows whose law is known. Errors are root mean squares over seeds
+and over the second half of each run, against the exact law of the Euler–Maruyama chain: the bias
+of the time step is common to both, and would hide the sampling error.
+"""
+
+import functools
 import itertools
-import time
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+from scipy import stats
 
 import proxjax as pj
-from benchmarks.measure import machine, print_table, spread
-from proxjax.experiments import EXPERIMENTS
-from proxjax.tabular.table import ADAM, Plan, Table, moments, standardise
+from benchmarks.measure import machine, print_table, race
 
-NAMES, SEEDS = ["sinusoid", "banana", "wdbc"], range(3)
-DECAY, STEPS, EVERY = 1e-3, 2000, 50
-DRIFTS = {"plain": (None, 0.3), "Adam": (ADAM, 0.05)}  # and step size
-SETTINGS = [*itertools.product(["plain"], [1e2, 1e4], [50, 400]), ("Adam", 1e4, 400)]  # β, N
-PLOTTED = ("plain", 1e4, 400)
-# ε in units of h/β. None is `langevin_step`.
-WIDTHS = {
-    "no weights": None,
-    "ε = h/β": 1,
-    "10 h/β": 10,
-    "10³ h/β": 1e3,
-    "10⁶ h/β": 1e6,
-    "10⁹ h/β": 1e9,
-}
+LINE = np.linspace(-5, 5, 2000)
+QUANTITIES = ["mean", "variance", "mode mass"]
+HORIZON, MAX_STEPS = 20, 2000
 FIGURE = "docs/figures/weights.png"
 
 
-def observe(test: pj.Risk, state: pj.State) -> tuple[jax.Array, jax.Array]:
-    risk = test(state.particles, state.weights, jax.random.key(0))[0]
-    return risk, pj.effective_sample_size(state) / len(state.weights)
+def two_modes(u: jax.Array) -> jax.Array:
+    """Gaussians of spread 0.6 at -1 and 1 along the first axis, and standard normal across it."""
+    modes = jnp.log(jnp.array([0.35, 0.65])) - (u[0] - jnp.array([-1, 1])) ** 2 / 0.72
+    return u[1:] @ u[1:] / 2 - jnp.logaddexp(*modes)
 
 
-def trial(name: str, setting: tuple, width: float | None, seed: int) -> tuple[Any, ...]:
-    """Test risk over time, the last ESS/N, seconds, and whether every solve converged."""
-    drift, beta, size = setting
-    (optimizer, step_size), split = DRIFTS[drift], EXPERIMENTS[name].split(seed)
-    train, test = (
-        pj.Risk(standardise(x, *moments(split.x)), 2 * y - 1 if split.classes else y)
-        for x, y in (split[:2], split[2:])
-    )
-    table = Table(split.x, split.y, np.ones(len(split.y)), split.classes > 0)
-    state = table.start(Plan(n_particles=size, optimizer=optimizer), seed)  # the same noise for all
-    hyper = pj.Hyper(beta, step_size, (width or 1) * step_size / beta, DECAY)
-    step_fn, record = pj.step if width else pj.langevin_step, jax.tree_util.Partial(observe, test)
-    began = time.perf_counter()
-    _, history = pj.run(state, train, hyper, STEPS, step_fn=step_fn, every=EVERY, record=record)
-    risk, share = np.asarray(history.record)
-    return risk, share[-1], time.perf_counter() - began, history.converged.all()
+@functools.cache
+def stationary(h: float) -> np.ndarray:
+    """The chain's law along the first axis, by quadrature."""
+    drifted = LINE - h * np.asarray(jax.vmap(jax.grad(two_modes))(LINE[:, None]), float)[:, 0]
+    kernel = np.exp(-((drifted[:, None] - LINE) ** 2) / (4 * h))
+    kernel /= kernel.sum(axis=1, keepdims=True)
+    return np.linalg.solve(kernel.T - np.eye(len(LINE)) + 1, np.ones(len(LINE))).clip(0)
 
 
-def rows(axes: Any) -> Iterator[list[Any]]:
-    for name, setting in itertools.product(NAMES, SETTINGS):
-        cells, times = [], []
-        # The widths take turns, so a busy machine slows all alike.
-        rounds = [[trial(name, setting, w, seed) for w in WIDTHS.values()] for seed in SEEDS]
-        for (label, width), *trials in zip(WIDTHS.items(), *rounds, strict=True):
-            risk, share, seconds, converged = map(np.array, zip(*trials, strict=True))
-            times.append(seconds.min())  # the first may have compiled
-            cell = spread(risk[:, -10:].mean(axis=1))
-            if width:
-                cell += f" ({share.mean():.2f}, {times[-1] / times[0]:.1f}×)"
-            cells.append(cell + ("" if converged.all() else " †"))
-            if setting == PLOTTED:
-                progress, style = np.arange(EVERY, STEPS + 1, EVERY), "-" if width else "k--"
-                above, below = axes[:, NAMES.index(name)]
-                above.loglog(progress, risk.mean(0), style, label=label, zorder=2 if width else 3)
-                below.loglog(times[-1] * progress / STEPS, risk.mean(0), style)
-                above.set(title=name, xlabel="step")
-                below.set(xlabel="seconds")
-        yield [name, "{}, {:g}, {}".format(*setting), *cells]
+def summary(x: Any, weights: Any) -> jax.Array:
+    mean = weights @ x
+    return jnp.stack([mean, weights @ (x - mean) ** 2, weights @ (x > 0)])
 
 
-def main() -> None:
-    print(f"{machine()}. Test risk (ESS/N, time against no weights); † some solve gave up.")
-    figure, axes = plt.subplots(2, 3, figsize=(11, 6), sharey="col", layout="constrained")
-    print_table(["data", "drift, β, N", *WIDTHS], rows(axes))
-    axes[0, 0].legend()
-    figure.supylabel("test risk")
-    figure.savefig(FIGURE, dpi=100)
+def observe(state: pj.State) -> jax.Array:
+    return summary(state.particles[:, 0], state.weights)
 
+
+def draw(law: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    return np.interp(rng.random(shape), np.cumsum(law) - law / 2, LINE)
+
+
+def errors(step_fn: Any, dimension: int, size: int, h: float, seeds: int) -> np.ndarray:
+    """From independent draws of the stationary law."""
+    steps, law, misses = min(round(HORIZON / h), MAX_STEPS), stationary(h), []
+    for seed in range(seeds):
+        rng = np.random.default_rng(seed)
+        particles = rng.normal(size=(size, dimension))
+        particles[:, 0] = draw(law, (size,), rng)
+        job = pj.init(jax.random.key(seed), particles), pj.Potential(two_modes), pj.Hyper(1, h)
+        history = pj.run(*job, steps, step_fn=step_fn, every=steps // 40, record=observe)[1]
+        misses.append(np.asarray(history.record)[20:] - np.asarray(summary(LINE, law))[None])
+    return np.sqrt(np.mean(np.square(misses), axis=(0, 1)))
+
+
+def both(*case: Any) -> tuple[np.ndarray, np.ndarray]:
+    return errors(pj.step, *case), errors(pj.langevin_step, *case)
+
+
+def range_rows() -> Iterator[list[Any]]:
+    for dimension, (size, seeds) in itertools.product(
+        [1, 2, 3, 4, 8], [(100, 64), (1000, 24), (4000, 8)]
+    ):
+        ratios = (np.divide(*both(dimension, size, h, seeds)) for h in (1e-1, 1e-2, 1e-3, 1e-4))
+        yield [dimension, size, *(" / ".join(f"{r:.2f}" for r in ratio) for ratio in ratios)]
+
+
+def size_rows() -> Iterator[list[Any]]:
+    figure, axes = plt.subplots(1, 3, figsize=(10, 3.3), layout="constrained")
+    sizes = [100, 300, 1000, 4000, 16_000]
+    for dimension in 1, 2:
+        ours, plain = np.stack([both(dimension, size, 0.05, 16) for size in sizes], axis=1)
+        for ax, name, a, b in zip(axes, QUANTITIES, ours.T, plain.T, strict=True):
+            ax.loglog(sizes, a, "o-", label=f"step, p = {dimension}")
+            if dimension == 1:
+                ax.loglog(sizes, b, "k--", label="langevin_step")
+            ax.set(xlabel="particles", title=f"error of the {name}")
+        for size, gains in zip(sizes, (plain / ours) ** 2, strict=True):
+            yield [dimension, f"{size:,}", *(f"{gain:.3g}×" for gain in gains)]
+    axes[0].legend()
+    figure.savefig(FIGURE, dpi=110)
+
+
+def attraction(u: jax.Array, v: jax.Array) -> jax.Array:
+    return (u - v) @ (u - v) / 2
+
+
+def time_rows() -> Iterator[list[Any]]:
+    """The mean of an Ornstein–Uhlenbeck flow, which is 0."""
+    for dimension, size, W in itertools.product([1, 2], [300, 2000], [None, attraction]):
+        energy, hyper = pj.Potential(lambda u: u @ u / 2, W), pj.Hyper(1, 0.05)
+        start = pj.init(jax.random.key(0), np.random.default_rng(0).normal(size=(size, dimension)))
+        steps = [pj.step, pj.langevin_step]
+        runs = [functools.partial(pj.run, start, energy, hyper, step_fn=s) for s in steps]
+        means = [run(4000, every=10, record=observe)[1].record[20:, 0] for run in runs]
+        gain = np.mean(means[1] ** 2) / np.mean(means[0] ** 2)
+        cost = np.divide(*race(*(functools.partial(run, 100, every=100) for run in runs)))
+        # In that time Langevin affords `cost` times the particles, or its root with pairs.
+        at_equal_time = gain / (cost**0.5 if W else cost)
+        ratios = (f"{ratio:.3g}×" for ratio in (gain, cost, at_equal_time))
+        yield [dimension, size, "yes" if W else "no", *ratios]
+
+
+def double_well(u: Any) -> Any:
+    return (u**2 - 1) ** 2 + 0.3 * u
+
+
+def density_rows() -> Iterator[list[Any]]:
+    law = np.exp(-2 * double_well(LINE))
+    law /= law.sum()
+    for size, h in itertools.product([300, 2000], [1e-2, 1e-3, 1e-4]):
+        misses = []
+        for seed in range(8):
+            start = pj.init(jax.random.key(seed), draw(law, (size, 1), np.random.default_rng(seed)))
+            state, _ = pj.run(start, pj.Potential(double_well), pj.Hyper(2, h), 1000, every=1000)
+            theirs = stats.gaussian_kde(state.particles[:, 0], weights=np.float64(state.weights))
+            estimates = np.array([pj.density(state, LINE), theirs(LINE)]) * (LINE[1] - LINE[0])
+            misses.append(np.abs(estimates - law).sum(axis=1))
+        ours, rival = np.mean(misses, axis=0)
+        yield [size, f"{h:g}", f"{ours:.3f}", f"{rival:.3f}", f"{ours / rival:.2f}"]
+
+
+PARTS = {
+    "range": (["p", "N", "h = 0.1", "0.01", "0.001", "0.0001"], range_rows),
+    "size": (["p", "N", *QUANTITIES], size_rows),
+    "time": (["p", "N", "interaction", "gain at equal N", "cost", "gain at equal time"], time_rows),
+    "density": (["N", "h", "`density`", "`gaussian_kde`", "ratio"], density_rows),
+}
 
 if __name__ == "__main__":
-    main()
+    print(machine())
+    for part in sys.argv[1:] or PARTS:
+        print_table(PARTS[part][0], PARTS[part][1]())

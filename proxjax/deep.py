@@ -20,7 +20,7 @@ from proxjax._internal.functions import Function, hold
 from proxjax._internal.jit import compiled
 from proxjax.energies.data import Data, Loss
 from proxjax.hyper import Hyper, Solver
-from proxjax.networks.mixture import first_variation, mix
+from proxjax.networks.mixture import first_variation, linearise, mix
 from proxjax.networks.neurons import Neuron, tanh_neuron
 from proxjax.networks.predict import on_rows
 from proxjax.randomness import energy_key
@@ -148,7 +148,9 @@ class Risk(eqx.Module):
             for layer, x, pullback in reversed(tape):
                 gradient, below = pullback(residual)
                 if isinstance(layer, Cloud):
-                    gradient = first_variation(layer.neuron, layer.state.particles, x, residual)
+                    gradient = first_variation(
+                        linearise(layer.neuron, layer.state.particles, x), residual
+                    )
                 parts.append(gradient)
                 residual = below
             return risk, parts[::-1]

@@ -29,7 +29,8 @@ def energy_key(state: State) -> PRNGKeyArray:
 
 
 def normal(key: PRNGKeyArray, like: Array) -> Array:
-    return unfused(lambda: jax.random.normal(key, like.shape, like.dtype))
+    # The same numbers in any shape; but a CPU draws them five times slower into short rows.
+    return unfused(lambda: jax.random.normal(key, (like.size,), like.dtype)).reshape(like.shape)
 
 
 def _key(state: State, words: slice, generator: str) -> PRNGKeyArray:

@@ -72,7 +72,7 @@ def test_thinning_keeps_window_ends_and_a_remainder():
 
 def test_thinning_never_hides_a_failure():
     def stiff_once(step):
-        return pj.Hyper(20, 0.05, jnp.where(step == 4, 2e-2, 1.0), noise_scale=5)
+        return pj.Hyper(1, 0.05, jnp.where(step == 4, 1e-2, 10.0), noise_scale=0.1)
 
     _, history = pj.run(
         *setup(), stiff_once, 9, every=3, solver=pj.Solver(max_iters=4), step_fn=pj.paper_step

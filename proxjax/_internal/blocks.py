@@ -15,7 +15,7 @@ from proxjax._internal.xla import on_cpu
 
 T = TypeVar("T")
 
-CACHE_ENTRIES = 2**22  # a block's largest array stays in a CPU's cache
+CACHE_ENTRIES = 2**21  # a block's largest array stays in a CPU's cache
 MEMORY_ENTRIES = 2**24  # ...and within this anywhere
 EFFICIENT_ROWS = 256  # thinner blocks starve the matrix products
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from proxjax._internal.functions import Function, hold
 from proxjax.energies.base import Summable, Variation
 from proxjax.energies.data import Data, Loss
-from proxjax.networks.mixture import first_variation, mix
+from proxjax.networks.mixture import combine, first_variation, linearise, mix
 from proxjax.networks.neurons import DenseNeuron, Neuron, tanh_neuron
 
 
@@ -53,7 +53,9 @@ class Risk(Summable):
         network = functools.partial(mix, self.neuron, particles, weights)
 
         def block(x: PyTree, y: Array, row_weights: Array) -> Variation:
-            risk, residual = jax.value_and_grad(self.data.risk)(network(x), y, row_weights)
-            return Variation(risk, *first_variation(self.neuron, particles, x, residual))
+            linearised = linearise(self.neuron, particles, x)
+            prediction = combine(linearised[0], weights)
+            risk, residual = jax.value_and_grad(self.data.risk)(prediction, y, row_weights)
+            return Variation(risk, *first_variation(linearised, residual))
 
         return self.data.total(block, key, network, particles.dtype)

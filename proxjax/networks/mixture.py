@@ -1,5 +1,7 @@
 """The network f = Σ ρ_i Φ(θ_i, ·) on a block of rows, and its first variation."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
@@ -60,17 +62,20 @@ def correlate(parts: Factors, values: Float[Array, "n *K"]) -> Float[Array, " N"
     return scale * jnp.tensordot(hidden, jnp.moveaxis(values, 0, -1), values.ndim)
 
 
-def first_variation(
-    neuron: Neuron, particles: Float[Array, "N p"], x: PyTree, residual: Float[Array, "n *K"]
-) -> tuple[Float[Array, " N"], Float[Array, "N p"]]:
-    """ψ_i = <Φ(θ_i, ·), residual> and its gradient, where the residual is ∂loss/∂f.
+def linearise(
+    neuron: Neuron, particles: Float[Array, "N p"], x: PyTree
+) -> tuple[Factors, Callable[[Callable[[Factors], Array]], Array]]:
+    """The factors, and a map from a number made of them to its gradient in the particles.
 
-    XLA shares the forward pass with the `mix` that gave the residual.
+    One forward pass then serves for f, ψ and ∇ψ.
     """
+    parts, pullback = jax.vjp(lambda theta: factors(neuron, theta, x), particles)
+    return parts, lambda function: pullback(jax.grad(function)(parts))[0]
 
-    def summed(theta: Array) -> tuple[Array, Array]:
-        potential = correlate(factors(neuron, theta, x), residual)
-        return potential.sum(), potential
 
-    gradient, potential = jax.grad(summed, has_aux=True)(particles)
-    return potential, gradient
+def first_variation(
+    linearised: tuple[Factors, Callable[..., Array]], residual: Float[Array, "n *K"]
+) -> tuple[Float[Array, " N"], Float[Array, "N p"]]:
+    """ψ_i = <Φ(θ_i, ·), residual> and its gradient, where the residual is ∂loss/∂f."""
+    parts, gradient_of = linearised
+    return correlate(parts, residual), gradient_of(lambda own: correlate(own, residual).sum())

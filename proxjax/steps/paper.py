@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
@@ -13,7 +12,7 @@ from proxjax.energies.base import Variation
 from proxjax.energies.potential import Potential
 from proxjax.energies.risk import Risk
 from proxjax.hyper import Hyper, Solver
-from proxjax.networks.mixture import combine, correlate, factors, mix
+from proxjax.networks.mixture import combine, correlate, linearise, mix
 from proxjax.prox.update import ProxInfo, prox_update
 from proxjax.state import State, StepInfo
 from proxjax.steps.anchor import can_skip
@@ -56,20 +55,18 @@ def paper_step(
 
 def _variation(risk: Risk, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
     def block(x: PyTree, y: Array, row_weights: Array) -> Variation:
-        fixed = factors(risk.neuron, particles, x)
-        prediction, total = combine(fixed, weights), combine(fixed, jnp.ones_like(weights))
+        parts, gradient_of = linearise(risk.neuron, particles, x)
+        prediction, total = combine(parts, weights), combine(parts, jnp.ones_like(weights))
         left, right = (
             jnp.einsum("j,j...->j...", row_weights, a) for a in (prediction - 2 * y, total)
         )
-
-        def summed_potential(theta: Array) -> tuple[Array, Array]:
-            """Its gradient is that of 1ᵀ(v + Uρ) = <Pᵀ1, Pᵀρ - 2y>/n, by the product rule."""
-            parts = factors(risk.neuron, theta, x)
-            potential = correlate(parts, left)
-            return jnp.sum(potential + weights * correlate(parts, right)), potential
-
-        gradient, potential = jax.grad(summed_potential, has_aux=True)(particles)
-        return Variation(risk.data.risk(prediction, y, row_weights), potential, gradient)
+        # That of 1ᵀ(v + Uρ) = <Pᵀ1, Pᵀρ - 2y>/n, by the product rule.
+        gradient = gradient_of(
+            lambda own: jnp.sum(correlate(own, left) + weights * correlate(own, right))
+        )
+        return Variation(
+            risk.data.risk(prediction, y, row_weights), correlate(parts, left), gradient
+        )
 
     network = functools.partial(mix, risk.neuron, particles, weights)
     return risk.data.total(block, key, network, particles.dtype)

@@ -1,4 +1,6 @@
 from . import deep as deep
+from .diagnostics.certificate import DualityGap as DualityGap
+from .diagnostics.certificate import duality_gap as duality_gap
 from .diagnostics.density import density as density
 from .diagnostics.free_energy import effective_sample_size as effective_sample_size
 from .diagnostics.free_energy import free_energy as free_energy
@@ -28,6 +30,7 @@ from .randomness import step_noise as step_noise
 from .state import State as State
 from .state import StepInfo as StepInfo
 from .state import init as init
+from .steps.birth_death import birth_death_step as birth_death_step
 from .steps.contract import compile_step as compile_step
 from .steps.kinetic import kinetic_step as kinetic_step
 from .steps.langevin import langevin_step as langevin_step
@@ -39,6 +42,8 @@ from .steps.parts import precondition as precondition
 from .steps.parts import variation as variation
 from .steps.proxlearn import step as step
 from .steps.reweigh import reweigh as reweigh
+from .studies import Study as Study
+from .studies import study as study
 from .training.archive import CheckpointError as CheckpointError
 from .training.schema import load as load
 from .training.train import TrainingError as TrainingError

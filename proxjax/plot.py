@@ -1,6 +1,6 @@
 """Figures. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -8,37 +8,85 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
+from proxjax._internal import checks
+from proxjax.diagnostics.density import density as estimate_density
+from proxjax.domains import Box, Sphere
 from proxjax.hyper import Hyper
 from proxjax.networks.neurons import Neuron, tanh_neuron
 from proxjax.networks.predict import predict
 from proxjax.state import State
 from proxjax.trajectory import History
 
-__all__ = ["cloud", "decision_boundary", "fitted_curve", "heat_map", "risk"]
+__all__ = ["cloud", "decision_boundary", "density", "fitted_curve", "heat_map", "risk"]
+
+Runs = History | Sequence[History]
+STYLES = ("-", "--", ":", "-.")
 
 
-def risk(histories: History | Sequence[History], ax: Axes | None = None) -> Axes:
+def risk(histories: Runs | Mapping[Any, Runs], ax: Axes | None = None) -> Axes:
     """Risk against step: the median over runs or lanes, in a band from the least to the greatest.
 
-    If the record is a dict, such as weighted and unweighted test risk, it draws each entry.
-    Runs may differ in length: each counts for as long as it lasted.
+    A dict of labelled groups gives a curve for each. If the record is a dict, such as weighted and
+    unweighted test risk, it draws each entry instead. Runs may differ in length: each counts for
+    as long as it lasted.
     """
-    runs = [histories] if isinstance(histories, History) else list(histories)
-    curves = [
-        run.record if isinstance(run.record, dict) else {"training": run.risk} for run in runs
-    ]
-    lanes = [lane for run in runs for lane in np.atleast_2d(run.step)]
-    steps, ax = np.unique(np.concatenate(lanes)), _axes(ax)
-    for index, name in enumerate(sorted(curves[0], reverse=True)):
-        if np.shape(curves[0][name]) != runs[0].step.shape:
-            raise ValueError(f"record[{name!r}] must be one number a step, to be drawn")
-        rows = zip(lanes, (row for c in curves for row in np.atleast_2d(c[name])), strict=True)
-        values = np.ma.masked_invalid([_resampled(steps, *row) for row in rows])
-        (line,) = ax.plot(steps, np.ma.median(values, axis=0), "--" if index else "-", label=name)
-        band = values.min(axis=0), values.max(axis=0)
-        ax.fill_between(steps, *band, color=line.get_color(), alpha=0.2, linewidth=0)
-    ax.set(xlabel="step", ylabel="risk", yscale="log" if ax.dataLim.y0 > 0 else "linear")
+    groups = histories if isinstance(histories, Mapping) else {"": histories}
+    ax, drawn = _axes(ax), set()
+    for label, group in groups.items():
+        runs = [group] if isinstance(group, History) else list(group)
+        curves = [
+            run.record if isinstance(run.record, dict) else {"risk": run.risk} for run in runs
+        ]
+        names, colour = sorted(curves[0], reverse=True), None
+        for index, name in enumerate(names):
+            if np.shape(curves[0][name]) != runs[0].step.shape:
+                raise ValueError(f"record[{name!r}] must be one number a step, to be drawn")
+            parts = [str(label)] * (label != "") + [name] * (len(names) > 1 or label == "")
+            style = {"label": ": ".join(parts), "linestyle": STYLES[index % len(STYLES)]}
+            line = _band(ax, runs, [c[name] for c in curves], color=colour, **style)
+            colour = line.get_color() if len(groups) > 1 else None
+        drawn.update(names)
+    ylabel = drawn.pop() if len(drawn) == 1 else "recorded value"
+    ax.set(xlabel="step", ylabel=ylabel, yscale="log" if ax.dataLim.y0 > 0 else "linear")
     ax.legend()
+    return ax
+
+
+def _band(ax: Axes, runs: list[History], curves: list[Any], **style: Any) -> Any:
+    def lanes(arrays: list[Any]) -> list[np.ndarray]:
+        return [lane for a in arrays for lane in np.reshape(np.asarray(a), (-1, a.shape[-1]))]
+
+    own_steps = lanes([run.step for run in runs])
+    steps, rows = np.unique(np.concatenate(own_steps)), zip(own_steps, lanes(curves), strict=True)
+    values = np.ma.masked_invalid([_resampled(steps, *row) for row in rows])
+    (line,) = ax.plot(steps, np.ma.median(values, axis=0), **style)
+    band = values.min(axis=0), values.max(axis=0)
+    ax.fill_between(steps, *band, color=line.get_color(), alpha=0.2, linewidth=0)
+    return line
+
+
+def density(state: State, ax: Axes | None = None) -> Axes:
+    """The density of a cloud in one dimension, as a curve, or in two, as filled contours."""
+    particles = np.asarray(state.particles)
+    if particles.shape[1:] not in ((1,), (2,)):
+        raise ValueError(f"state must be one cloud in 1 or 2 dimensions, got {particles.shape}")
+    ax, spans = _axes(ax), [_span(column, margin=0.15) for column in particles.T]
+    if isinstance(box := state.domain, Box):
+        for k, (low, high) in enumerate(zip(box.low.tolist(), box.high.tolist(), strict=True)):
+            ends = np.where(np.isfinite([low, high]), [low, high], spans[k][[0, -1]])
+            spans[k] = np.linspace(ends[0], ends[1], len(spans[k]))
+    if isinstance(state.domain, Sphere):
+        angles = np.linspace(-np.pi, np.pi, 400)
+        ax.plot(angles, estimate_density(state, np.column_stack([np.cos(angles), np.sin(angles)])))
+        ax.set(xlabel="angle", ylabel="density")
+    elif len(spans) == 1:
+        ax.plot(spans[0], estimate_density(state, spans[0]), label="estimate")
+        ax.set(xlabel=r"$\theta$", ylabel="density")
+    else:
+        plane = np.stack(np.meshgrid(*spans), axis=-1)
+        values = estimate_density(state, plane.reshape(-1, 2)).reshape(plane.shape[:2])
+        ax.figure.colorbar(ax.contourf(*spans, values, 12), ax=ax, label="density")
+        ax.set(xlabel=r"$\theta_0$", ylabel=r"$\theta_1$")
     return ax
 
 
@@ -100,9 +148,9 @@ def heat_map(
 
     Lanes that fall in one cell are averaged.
     """
-    lanes, ax = np.asarray(values, float), _axes(ax)
+    lanes, ax, settings = np.asarray(values, float), _axes(ax), vars(hyper) | hyper.extra
     (columns, column), (rows, row) = (
-        np.unique(np.broadcast_to(getattr(hyper, name), lanes.shape), return_inverse=True)
+        np.unique(np.broadcast_to(settings[name], lanes.shape), return_inverse=True)
         for name in (x, y)
     )
     sums, counts = np.zeros((2, len(rows), len(columns)))
@@ -133,12 +181,12 @@ def _resampled(steps: np.ndarray, own_steps: np.ndarray, values: np.ndarray) -> 
 
 
 def _columns(x: Any, count: int) -> np.ndarray:
-    points = np.asarray(x, float).reshape(len(x), -1)
+    points = np.asarray(checks.numbers("x", x), float).reshape(len(x), -1)
     if points.shape[1] != count:
         raise ValueError(f"x must have {count} column(s) for this figure, got {points.shape[1]}")
     return points
 
 
-def _span(values: np.ndarray) -> np.ndarray:
-    margin = 0.03 * np.ptp(values)
+def _span(values: np.ndarray, margin: float = 0.03) -> np.ndarray:
+    margin *= np.ptp(values) or 1
     return np.linspace(values.min() - margin, values.max() + margin, 200)

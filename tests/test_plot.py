@@ -54,3 +54,22 @@ def test_risk_keeps_runs_of_other_lengths(ax):
     (line,) = plot.risk([*runs, history([0], [np.nan])], ax).lines
     np.testing.assert_array_equal(line.get_xdata(), [0, 1, 2, 3, 4, 6])
     np.testing.assert_array_equal(line.get_ydata()[1:], [1, 2, 2.5, 5, 7])
+
+
+def test_risk_draws_labelled_groups_apart_and_names_the_record(ax):
+    def history(level):
+        return pj.History(np.arange(3), *[None] * 4, {"order": np.full(3, level)})
+
+    plot.risk({"annealed": [history(1.0), history(3.0)], "constant": history(7.0)}, ax)
+    drawn = {line.get_label(): line.get_ydata()[0] for line in ax.lines}
+    assert (drawn, ax.get_ylabel()) == ({"annealed": 2, "constant": 7}, "order")
+
+
+def test_density_in_one_dimension_and_two(ax):
+    particles = np.random.default_rng(0).uniform(0, 1, (200, 2))
+    (line,) = plot.density(pj.init(KEY, particles[:, :1], domain=pj.Box(0, 1)), ax).lines
+    assert line.get_xdata()[[0, -1]].tolist() == [0, 1]
+    assert np.trapezoid(line.get_ydata(), line.get_xdata()) == pytest.approx(1, abs=0.01)
+    assert 1 <= plot.density(pj.init(KEY, particles), ax).collections[0].levels[-1] < 3
+    with pytest.raises(ValueError, match="1 or 2 dimensions"):
+        plot.density(pj.init(KEY, np.ones((4, 3))), ax)

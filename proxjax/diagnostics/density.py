@@ -16,6 +16,7 @@ from proxjax.state import State, over_lanes, require_state
 # Candidate bandwidths, as multiples of the one that suits a Gaussian.
 FACTORS = tuple(2 ** (k / 2) for k in range(-12, 4))
 MAX_HELD_OUT, MAX_PAIRS = 2048, 2**25  # bound the work of choosing among them
+LIKELIHOOD_SLACK = 2  # nats, over all the held-out particles
 OUTLIER_FLOOR = 0.02  # of the widest estimate; it keeps a lone particle from setting the bandwidth
 
 
@@ -79,5 +80,7 @@ def _estimate(state: State, points: Array) -> Array:
     logs = lax.map(lambda factor: estimate(particles[held_out], factor, True), factors)
     logs = jnp.logaddexp(logs, math.log(OUTLIER_FLOOR) + logs[-1:])
     scores = matvec(jnp.where(jnp.isfinite(logs[-1:]), logs, 0), weights[held_out])
-    best = lax.stop_gradient(factors[jnp.argmax(scores)])
+    # The likelihood is noisy and flat on top, so take the widest that is nearly the best.
+    slack = LIKELIHOOD_SLACK * jnp.sum(weights[held_out] ** 2) / weights[held_out].sum()
+    best = lax.stop_gradient(jnp.where(scores >= scores.max() - slack, factors, factors[0]).max())
     return jnp.where(inside, jnp.exp(estimate(points, best, False) - log_volume), 0)

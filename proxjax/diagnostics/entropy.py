@@ -78,11 +78,9 @@ def _by_neighbours(points: Array, weights: Array, domain: Domain) -> Array:
     reach, mass, count = _kth_distances(
         points, jnp.zeros(len(points)), weights, domain, NEIGHBOUR
     ).T
-    # The logarithm of a sum of k weights falls short by half its relative variance.
     mean = jnp.where(mass > 0, mass / count, 1)
-    scatter = jnp.sum(weights * jnp.minimum((weights / mean - 1) ** 2, 4)) / (2 * (NEIGHBOUR + 1))
     log_mass = jnp.log(mean) + digamma(count)
-    return weights @ (domain.log_ball(points, jnp.sqrt(reach)) - log_mass) - 0 * scatter
+    return weights @ (domain.log_ball(points, jnp.sqrt(reach)) - log_mass)
 
 
 def _parts(weights: Array, sides: Bool[Array, " N"]) -> tuple[Array, Float[Array, "2 N"]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from proxjax._internal.xla import matvec
+from proxjax._internal.xla import matvec, select
 from proxjax.domains import Domain
 
 # By the number of coordinates: up to this many particles, the stored kernel is the faster...
@@ -18,6 +18,7 @@ MAX_STORED = {1: 600, 2: 1000, 3: 2000, 4: 4096}
 # ...and beyond, a side of the lattice has this many nodes for each N^(1/2p).
 NODES = {1: 8, 2: 20, 3: 11}
 MAX_NODES = 2048
+TYPICAL_NEIGHBOURS, MAX_BLUR = 20, 0.15  # a kernel estimate aims at these, and blurs no more
 MARGIN = 5  # standard deviations of noise between a covered particle and the lattice's edge
 
 
@@ -36,6 +37,54 @@ class Stencil(NamedTuple):
     values: Float[Array, "S N"]
 
 
+def fits(size: int, columns: int) -> bool:
+    """Whether a cloud of this shape has a kernel here. In more dimensions none is dense."""
+    return columns in NODES or size <= MAX_STORED.get(columns, 0)
+
+
+def usable_width(domain: Domain, variance: Array) -> tuple[Bool[Array, ""], Array]:
+    """Whether a kernel of this variance is accurate; and its width, or a harmless one if not."""
+    usable = (variance > jnp.finfo(variance.dtype).tiny ** 0.4) & (
+        variance <= domain.max_width() ** 2
+    )
+    return usable, jnp.sqrt(jnp.where(usable, variance, 1))
+
+
+def between(domain: Domain, old: Array, new: Array, width: Array) -> Transition:
+    small = len(old) <= MAX_STORED[old.shape[1]]
+    return (stored if small else on_lattice)(domain, old, new, width)
+
+
+def kernel_estimate(
+    domain: Domain, points: Array, weights: Array, variance: Array
+) -> tuple[Array, Array]:
+    """The mass and the number of the other points within a kernel's reach of each.
+
+    The kernel is at least as wide as `variance`. Where there is none, both are 0.
+    """
+    size, columns = points.shape
+    nothing = jnp.zeros_like(weights)
+    if not fits(size, columns):
+        return nothing, nothing
+    fraction = min((TYPICAL_NEIGHBOURS / size) ** (1 / columns), MAX_BLUR)
+    variance = jnp.maximum(variance, fraction**2 * points.var(axis=0).min())
+    if size > MAX_STORED[columns]:  # wide enough for the lattice to cover the cloud
+        inner = _side(size, columns) - 2 * MARGIN - 3
+        variance = jnp.maximum(variance, (jnp.ptp(points, axis=0).max() / inner) ** 2)
+    usable, width = usable_width(domain, jnp.minimum(variance, domain.max_width() ** 2))
+    gather, own = (
+        between(domain, points, points, width).gather,
+        diagonal(domain, points, points, width),
+    )
+    others = gather(weights) - own * weights, gather(jnp.ones_like(weights)) - own
+    return select(usable, others, (nothing, nothing))
+
+
+def diagonal(domain: Domain, old: Array, new: Array, width: Array) -> Float[Array, " N"]:
+    factors = (domain.kernel_along(old[:, k], new[:, k], width, k) for k in range(old.shape[1]))
+    return functools.reduce(jnp.multiply, factors)
+
+
 def stored(domain: Domain, old: Array, new: Array, width: Array) -> Transition:
     kernel = domain.kernel(old, new, width)
     covered = jnp.ones(len(old), bool)
@@ -49,7 +98,7 @@ def on_lattice(domain: Domain, old: Array, new: Array, width: Array) -> Transiti
     two splines add a variance of spacing²/2, which the blur leaves out.
     """
     size, columns = old.shape
-    side = min(2 * MARGIN + 3 + round(NODES[columns] * size ** (0.5 / columns)), MAX_NODES)
+    side = _side(size, columns)
     centre, spacing = _place(domain, old, width, side)
     offsets = jnp.arange(side, dtype=old.dtype) - (side - 1) / 2
     blurs = []
@@ -77,6 +126,10 @@ def on_lattice(domain: Domain, old: Array, new: Array, width: Array) -> Transiti
         functools.partial(apply, before, after),
     )
     return Transition(gather, spread, covered)
+
+
+def _side(size: int, columns: int) -> int:
+    return min(2 * MARGIN + 3 + round(NODES[columns] * size ** (0.5 / columns)), MAX_NODES)
 
 
 def _place(domain: Domain, points: Array, width: Array, side: int) -> tuple[Array, Array]:

@@ -32,20 +32,29 @@ def _variation(state: State, energy: Energy, hyper: Hyper) -> Variation:
 
 
 def move(
-    state: State, gradient: Float[ArrayLike, "N p"], hyper: Hyper
+    state: State,
+    gradient: Float[ArrayLike, "N p"],
+    hyper: Hyper,
+    pace: Float[ArrayLike, " N"] | None = None,
 ) -> tuple[State, Float[Array, "N p"]]:
     """Euler–Maruyama, with the state's optimiser and within its domain.
 
-    Returns the moved state, and where the drift alone took each particle.
+    Returns the moved state, and where the drift alone took each particle. `pace` multiplies each
+    particle's time step; `reweigh` does not allow for it.
     """
     require_state(state)
-    return _move(state, checks.shaped("gradient", gradient, state.particles.shape), hyper)
+    pace = None if pace is None else checks.shaped("pace", pace, state.weights.shape)
+    return _move(state, checks.shaped("gradient", gradient, state.particles.shape), hyper, pace)
 
 
 @compiled
-def _move(state: State, gradient: Array, hyper: Hyper) -> tuple[State, Array]:
+def _move(state: State, gradient: Array, hyper: Hyper, pace: Any) -> tuple[State, Array]:
     state, drift = precondition(state, gradient)
-    drifted, moved = _diffuse(state.domain, state.particles, drift, step_noise(state), hyper)
+    noise = step_noise(state)
+    if pace is not None:
+        pace = pace.astype(noise.dtype)[:, None]
+        drift, noise = pace * drift, safe_sqrt(pace) * noise
+    drifted, moved = _diffuse(state.domain, state.particles, drift, noise, hyper)
     return state.replace(particles=moved), drifted
 
 

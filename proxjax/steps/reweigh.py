@@ -52,12 +52,10 @@ def idle() -> Reweighing:
 @compiled
 def _reweigh(state: State, drifted: Array, hyper: Hyper, solver: Any) -> tuple[State, Reweighing]:
     (size, columns), dtype = drifted.shape, state.particles.dtype
-    if columns not in transition.NODES and size > transition.MAX_STORED.get(columns, 0):
+    if not transition.fits(size, columns):
         return state, idle()
     hyper = for_step(hyper, dtype)
-    variance = hyper.noise_variance
-    noisy = (variance > jnp.finfo(dtype).tiny ** 0.4) & (variance <= state.domain.max_width() ** 2)
-    width = jnp.sqrt(jnp.where(noisy, variance, 1))
+    noisy, width = transition.usable_width(state.domain, hyper.noise_variance)
 
     due = ~state.resolved & (state.step % LOOK_EVERY == 0)
     dense = xla.when_cheap(due, lambda: _looks_dense(state, drifted, width), state.resolved)
@@ -87,16 +85,14 @@ def _hand_on(
     state: State, old: Array, width: Array, hyper: Hyper, solver: Solver | None
 ) -> tuple[Array, Array, Reweighing]:
     new, weights, domain = state.particles, state.weights, state.domain
-    size, columns = new.shape
+    size = len(new)
     # The solver knows only straight distances.
     narrow = hyper.narrow and size <= MAX_SOLVED and not isinstance(domain, Box)
-    small = narrow or size <= transition.MAX_STORED[columns]
-    kernel = (transition.stored if small else transition.on_lattice)(domain, old, new, width)
+    kernel = (transition.stored if narrow else transition.between)(domain, old, new, width)
 
     covered = kernel.covered.astype(new.dtype)
     volumes = covered / jnp.maximum(kernel.spread(covered), LEAST_DENSITY)
-    own = math.prod(domain.kernel_along(old[:, k], new[:, k], width, k) for k in range(columns))
-    neighbours = kernel.gather(covered) - own
+    neighbours = kernel.gather(covered) - transition.diagonal(domain, old, new, width)
     fraction = covered * jnp.clip(neighbours / _enough_neighbours(size) - 1, 0, 1)
     sent = fraction * weights
 

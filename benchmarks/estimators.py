@@ -11,71 +11,106 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn import datasets
-from sklearn.compose import TransformedTargetRegressor
+from sklearn import datasets, ensemble, neural_network
+from sklearn.compose import (
+    TransformedTargetRegressor,
+    make_column_selector,
+    make_column_transformer,
+)
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV, train_test_split
-from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC, SVR
 
 from benchmarks.measure import machine, print_table, race, seconds, spread
 from proxjax.experiments import EXPERIMENTS
 from proxjax.sklearn import ProxLearnClassifier, ProxLearnRegressor
-from proxjax.tabular.tuning import PENALTIES
 
 SPLITS = range(5)
-# The header's row, and the target's column.
+PENALTIES = [1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 2e-4]  # for the grid search that is timed
+# The header's row, the target's column, and whether the target is a class.
 FILES = {
-    "sonar": (None, -1),
-    "glass": (None, -1),
-    "penguins": (0, 0),
-    "concrete": (0, -1),
-    "mpg": (0, 0),
+    "sonar": (None, 60, True),
+    "glass": (None, 9, True),
+    "penguins": (0, "species", True),
+    "concrete": (0, "strength", False),
+    "mpg": (0, "mpg", False),
+    "credit": (0, "default", True),
+    "oil-spill": (None, 49, True),
+    "mammography": (None, 6, True),
+    "planets": (0, "method", True),
+    "letterdata": (0, "letter", True),
+    "usedcars": (0, "price", False),
+    "diamonds": (0, "price", False),
+    "whitewines": (0, "quality", False),
 }
+MAX_LEVELS = 255  # of a category, which is all that boosting takes
 
 
-def tables(folder: Path | None) -> Iterator[tuple[str, Any, Any]]:
+def tables(folder: Path | None) -> Iterator[tuple[str, pd.DataFrame, np.ndarray]]:
     """Targets that are floats mean regression."""
-    for name, (header, target) in FILES.items() if folder else ():
-        frame = pd.read_csv(folder / f"{name}.csv", header=header).dropna()
-        y = frame.pop(frame.columns[target]).to_numpy()
-        yield name, frame.select_dtypes("number").to_numpy(), y
-    for name in "wdbc", "banana", "twonorm", "semeion":
-        yield name, *EXPERIMENTS[name].load()
-    yield "Friedman 1", *datasets.make_friedman1(1000, noise=1, random_state=0)
-    yield "Friedman 3", *datasets.make_friedman3(1000, noise=0.1, random_state=0)
-    rng = np.random.default_rng(0)
-    x = rng.uniform(-1, 1, (1500, 6))
-    yield "parity of 3 in 6", x, (x[:, :3] > 0).sum(axis=1) % 2
-    yield "checkerboard", x[:, :2], np.floor(2 * x[:, :2]).sum(axis=1).astype(int) % 2
-    yield "ripple", x[:, :3], np.cos(7 * np.hypot(*x.T[:2])) + rng.normal(0, 0.1, len(x))
+    for name, (header, target, classes) in FILES.items() if folder else ():
+        frame = pd.read_csv(folder / f"{name}.csv", header=header, na_values="?")
+        y = frame.pop(target).to_numpy(str if classes else float)
+        text = frame.select_dtypes(exclude="number")
+        frame = frame.drop(columns=text.columns[text.nunique() > MAX_LEVELS])
+        yield name, frame.astype({c: "category" for c in text if c in frame}).rename(columns=str), y
+    for name in "wdbc", "semeion":
+        x, y = EXPERIMENTS[name].load()
+        yield name, pd.DataFrame(x).rename(columns=str), y
+
+
+def rivals(classes: bool, seed: int) -> list[Any]:
+    """With their defaults. Those that need it get imputed, standardised and one-hot columns."""
+
+    def encoded(model: Any) -> Any:
+        numbers = make_pipeline(SimpleImputer(add_indicator=True), StandardScaler())
+        text = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+        columns = (text, make_column_selector(dtype_include="category"))
+        return make_pipeline(make_column_transformer(columns, remainder=numbers), model)
+
+    kind = "Classifier" if classes else "Regressor"
+    boosting, forest, mlp = (
+        getattr(module, name + kind)(random_state=seed)
+        for module, name in [
+            (ensemble, "HistGradientBoosting"),
+            (ensemble, "RandomForest"),
+            (neural_network, "MLP"),
+        ]
+    )
+    others = [mlp, SVC() if classes else SVR()]
+    if not classes:
+        others = [TransformedTargetRegressor(m, transformer=StandardScaler()) for m in others]
+    return [boosting, *map(encoded, [forest, *others])]
 
 
 def scores(x: Any, y: Any, seed: int) -> list[float]:
-    """Accuracy or R², on a quarter of the rows."""
+    """Accuracy or R² on a quarter of the rows; and last, how many our 90% intervals cover."""
     classes = y.dtype.kind != "f"
-    x, x_test, y, y_test = train_test_split(
-        x, y, random_state=seed, stratify=y if classes else None
-    )
+    stratify = y if classes and np.unique(y, return_counts=True)[1].min() > 1 else None
+    x, x_test, y, y_test = train_test_split(x, y, random_state=seed, stratify=stratify)
+    ours = (ProxLearnClassifier if classes else ProxLearnRegressor)(random_state=seed)
+    results = [model.fit(x, y).score(x_test, y_test) for model in [ours, *rivals(classes, seed)]]
     if classes:
-        ours, rivals = ProxLearnClassifier, [MLPClassifier(random_state=seed), SVC()]
-    else:
-        ours, rivals = ProxLearnRegressor, [MLPRegressor(random_state=seed), SVR()]
-        rivals = [TransformedTargetRegressor(r, transformer=StandardScaler()) for r in rivals]
-    models = [ours(random_state=seed), *(make_pipeline(StandardScaler(), r) for r in rivals)]
-    return [model.fit(x, y).score(x_test, y_test) for model in models]
+        return [*results, np.nan]
+    prediction, deviation = ours.predict(x_test, return_std=True)
+    return [*results, np.mean(np.abs(prediction - y_test) <= 1.645 * deviation)]
 
 
 def quality_rows(folder: Path | None) -> Iterator[list[Any]]:
     means = []
     for name, x, y in tables(folder):
-        results = np.array([scores(x, y, seed) for seed in SPLITS])
-        means.append(mean := results.mean(axis=0))
+        *results, covered = np.transpose([scores(x, y, seed) for seed in SPLITS])
+        means.append(mean := np.mean(results, axis=1))
         shape, score = "{} × {}".format(*x.shape), "R²" if y.dtype.kind == "f" else "accuracy"
-        yield [name, shape, score, *map(spread, results.T), f"{mean[0] - mean[1:].max():+.3f}"]
-    yield ["mean", "", "", *(f"{mean:.3f}" for mean in np.mean(means, axis=0)), ""]
+        cells = [spread(results[0]), *(f"{value:.3f}" for value in mean[1:])]
+        coverage = f"{covered.mean():.0%}" if score == "R²" else ""
+        yield [name, shape, score, *cells, f"{mean[0] - mean[1]:+.3f}", coverage]
+    mean = np.mean(means, axis=0)
+    yield ["mean", "", "", *(f"{value:.3f}" for value in mean), f"{mean[0] - mean[1]:+.3f}", ""]
 
 
 def speed_row(rows: int, features: int, classes: int) -> list[Any]:
@@ -97,7 +132,8 @@ def main(part: str = "quality", folder: str | None = None) -> None:
         rows = (speed_row(*size) for size in [(1000, 30, 2), (200, 10, 3), (5000, 20, 5)])
         print_table(["table", "cold s", "compiled s", "GridSearchCV s", "ratio"], rows)
     else:
-        header = ["table", "size", "score", "proxjax", "MLP", "RBF SVM", "lead over the better"]
+        models = ["proxjax", "boosting", "forest", "MLP", "RBF SVM"]
+        header = ["table", "size", "score", *models, "lead over boosting", "90% covers"]
         print_table(header, quality_rows(Path(folder) if folder else None))
 
 

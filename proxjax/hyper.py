@@ -92,7 +92,7 @@ class Hyper(eqx.Module):
     def replace(self, **changes: Any) -> "Hyper":
         """A copy with some arguments changed. Its ε stays as it is, unless that is one of them."""
         names = [field.name for field in dataclasses.fields(self) if field.name != "narrow"]
-        values = {name: getattr(self, name) for name in names} | changes
+        values: dict[str, Any] = {name: getattr(self, name) for name in names} | changes
         if self.narrow or "epsilon" in changes:
             return Hyper(**values)
         fresh = Hyper(**values | {"epsilon": None})
@@ -143,7 +143,7 @@ def grid(**axes: Any) -> Hyper:
             raise ValueError(f"{name} must be a number or a non-empty list, got {values.shape}")
         return values.reshape(-1)
 
-    lists = {}
+    lists: dict[tuple[bool, str], Any] = {}
     for name, value in axes.items():
         if value is not None:
             own = name == "extra"

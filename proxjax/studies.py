@@ -80,7 +80,9 @@ def study(
     seed_of, setting_of, *value_of = np.indices(shape).reshape(len(shape), -1)
     # The first one's structure: equal optimisers built apart do not compare equal.
     columns = zip(*map(jax.tree.leaves, starts), strict=True)
-    states = jax.tree.structure(starts[0]).unflatten(jnp.stack(c)[seed_of] for c in columns)
+    states = jax.tree.unflatten(
+        jax.tree.structure(starts[0]), [jnp.stack(c)[seed_of] for c in columns]
+    )
     values = {name: own[name][i] for name, i in zip(own, value_of, strict=True)}
     states = states.replace(extra=jax.device_put(checks.cast(values, states.particles.dtype)))
     names = tuple(own)
@@ -103,7 +105,7 @@ def _seeded(start: Any, key: PRNGKeyArray) -> State:
     require_state(state)
     if state.step.ndim:
         raise ValueError("start must be one cloud; study makes the batch")
-    return state if callable(start) else state.replace(seed=init(key, [[0.0]]).seed)
+    return state if callable(start) else state.replace(seed=init(key, np.zeros((1, 1))).seed)
 
 
 def _grid_axes(hyper: Hyper) -> dict[str, np.ndarray]:

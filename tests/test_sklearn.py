@@ -19,7 +19,8 @@ RNG = np.random.default_rng(0)
 X, X_TEST = RNG.normal(size=(2, 120, 4))
 SET = {"n_particles": 32, "n_steps": 100, "weight_decay": 1e-3, "random_state": 0}
 EXCEPTIONS = {
-    "check_sample_weight_equivalence_on_dense_data": "Adam amplifies float32 rounding past 1e-7",
+    f"check_sample_weight_equivalence_on_{kind}_data": "Adam amplifies float32 rounding past 1e-7"
+    for kind in ("dense", "sparse")
 }
 
 
@@ -128,8 +129,14 @@ def test_other_lengths_do_not_recompile(caplog):
 @pytest.mark.parametrize(
     ("message", "settings", "x", "y"),
     [
-        ("NaN", {}, X * np.nan, ring(X)),
-        ("could not convert", {}, pd.DataFrame({"text": ["a"] * 120}), ring(X)),
+        ("infinity", {}, np.abs(X) * np.inf, ring(X)),
+        (
+            "'when'.*Timestamp",
+            {},
+            pd.DataFrame({"when": pd.date_range("2020", periods=120)}),
+            ring(X),
+        ),
+        ("'tags'.*list", {}, pd.DataFrame({"x": X[:, 0], "tags": [[1]] * 120}), ring(X)),
         ("1 class", {}, X, np.ones(120)),
         ("activation", {"activation": "gelu"}, X, ring(X)),
         ("beta", {"beta": -1}, X, ring(X)),
@@ -139,5 +146,5 @@ def test_other_lengths_do_not_recompile(caplog):
     ],
 )
 def test_mistakes_are_named(message, settings, x, y):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         ProxLearnClassifier(**settings).fit(x, y)

@@ -45,7 +45,7 @@ def snapshot(found: list[Any]) -> Hashable | None:
 
     It holds identities, so `found` must be kept alive beside it.
     """
-    marks: list[Hashable] = []
+    marks: list[Any] = []
     places: dict[int, int] = {}
     for place, value in enumerate(found):
         if isinstance(value, SCALARS):

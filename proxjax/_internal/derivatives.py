@@ -28,7 +28,8 @@ def differentiated_as(
         }
 
         def of_moving(values: dict[int, Any]) -> T:
-            return substitute(*structure.unflatten(values.get(i, a) for i, a in enumerate(leaves)))
+            arguments = [values.get(i, leaf) for i, leaf in enumerate(leaves)]
+            return substitute(*jax.tree.unflatten(structure, arguments))
 
         value, tangent = jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
         return (value if same_value else function(*primals)), tangent

@@ -1,6 +1,5 @@
 """Hold any function in a pytree: its arrays are leaves, and the rest of it is static."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -71,7 +70,7 @@ class Function:
         return cls(arrays, skeleton)
 
 
-def hold(name: str, function: Callable[..., Any], arguments: str) -> Function:
+def hold(name: str, function: Any, arguments: str) -> Function:
     """`Function.of`, for an argument that must be callable."""
     if not callable(function):
         raise TypeError(f"{name} must be a function of {arguments}, got {function!r}")

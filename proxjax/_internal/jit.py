@@ -81,7 +81,8 @@ class Frozen:
     """One traced call of a compiled function."""
 
     def __init__(self, program: Program) -> None:
-        self.program, self._structure = program, jax.tree.structure(program.outputs)
+        self.program = program
+        self._structure: Any = jax.tree.structure(program.outputs)
 
     def __call__(self, *args: Any) -> Any:
         return self.run(functions.partition(args, TRACED)[0])

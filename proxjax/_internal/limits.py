@@ -21,7 +21,7 @@ def size_in_bytes(tree: Any) -> int:
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
-def require_memory(needs: dict[str, float]) -> None:
+def require_memory(needs: dict[str, int]) -> None:
     """`needs` maps the remedy for each part of a job to that part's bytes."""
     total = sum(needs.values())
     if total > ALWAYS_FITS and total > (usable := USABLE_FRACTION * memory()):

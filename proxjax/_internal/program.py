@@ -56,7 +56,7 @@ class Program:
 
     def __call__(self, *args: Any) -> Any:
         results = self.code.evaluate(*self.constants, *jax.tree.leaves(args))
-        return jax.tree.structure(self.outputs).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
 
     def holds_tracers(self) -> bool:
         return any(isinstance(constant, jax.core.Tracer) for constant in self.constants)

@@ -15,8 +15,8 @@ from proxjax.steps.contract import StepFunction
 from proxjax.steps.paper import paper_step
 from proxjax.steps.proxlearn import step
 from proxjax.tabular import table as tabular
-from proxjax.tabular import tuning
 from proxjax.tabular.table import Plan, Table
+from proxjax.tabular.tuning import Search
 
 
 class Split(NamedTuple):
@@ -109,8 +109,10 @@ def planned_job(plan: Plan, split: Split, seed: int) -> Job:
         return Table(tabular.standardise(x, *moments), targets, np.ones(len(y)), split.classes > 0)
 
     training, test = table(split.x, split.y), table(split.x_test, split.y_test)
-    coldest = dataclasses.replace(plan, beta=np.max(plan.beta))
-    plan = dataclasses.replace(tuning.complete(coldest, training, seed), beta=plan.beta)
+    coldest = dataclasses.replace(plan, beta=float(np.max(plan.beta)))
+    chosen, _ = max(Search(training, plan.n_folds, seed).choose(coldest), key=lambda pair: pair[1])
+    plan = dataclasses.replace(chosen, beta=plan.beta)
+    test.fitted_bins.update(training.fitted_bins)
     return Job(
         state=training.start(plan, seed),
         energy=training.risk(plan),

@@ -143,7 +143,8 @@ def _place(domain: Domain, points: Array, width: Array, side: int) -> tuple[Arra
 
 
 def _stencil(cells: list[Array], side: int) -> Stencil:
-    nodes, values = [0], [1.0]
+    nodes: list[Any] = [0]
+    values: list[Any] = [1.0]
     for cell in cells:
         position = jnp.clip(cell + (side - 1) / 2, 0.5, side - 1.5)
         nearest = jnp.clip(jnp.round(position), 1, side - 2)

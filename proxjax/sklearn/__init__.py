@@ -1,6 +1,7 @@
 """scikit-learn estimators that need no tuning."""
 
-from proxjax.sklearn.estimators import ProxLearnClassifier, ProxLearnRegressor
+from proxjax.sklearn.classifier import ProxLearnClassifier
+from proxjax.sklearn.regressor import ProxLearnRegressor
 
 __all__ = ["ProxLearnClassifier", "ProxLearnRegressor"]
 

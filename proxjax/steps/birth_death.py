@@ -25,6 +25,7 @@ MAX_GROWTH = 0.5  # of a weight, in one step
 MOMENTUM = 0.9  # of the growth, on a stiff energy
 STIFF = 10  # times the entropy's curvature
 LEAST_NEIGHBOURS = 2  # for a density to be trusted at all; twice as many, for fully
+DIFFUSION_LEAD = 3
 MAX_PACE, PACE_GROWTH = 30, 1.5
 DYING, LEAST_WEIGHT = 0.02, 1e-6  # of the mean weight
 GROUP = 128  # particles, among which one a step may be replaced
@@ -57,7 +58,7 @@ def birth_death_step(
         return potential, risk
 
     potential, curvature, risk = jax.linearize(at, state.weights, has_aux=True)
-    growth, stiff = _growth(state, potential, curvature, memory.growth, hyper)
+    growth, stiff = _growth(state, potential, curvature, memory, hyper)
     weights = jnp.maximum(state.weights * (1 + growth), LEAST_WEIGHT * state.weights.mean())
     state = state.replace(weights=weights * (state.mass / weights.sum()))
 
@@ -70,7 +71,7 @@ def birth_death_step(
 
 
 def _growth(
-    state: State, potential: Array, curvature: Callable[[Array], Array], last: Array, hyper: Hyper
+    state: State, potential: Array, curvature: Callable[[Array], Array], last: Memory, hyper: Hyper
 ) -> tuple[Float[Array, " N"], Bool[Array, ""]]:
     """Each weight's relative change; and whether the energy's curvature outweighs the entropy's."""
     law = state.weights / state.mass
@@ -83,7 +84,7 @@ def _growth(
     def centred(values: Array) -> Array:  # so that the mass is kept
         return values - law @ values
 
-    residual = direction = centred(damping * MOMENTUM * last - potential - entropy)
+    residual = direction = centred(damping * MOMENTUM * last.growth - potential - entropy)
     growth, stiffness = jnp.zeros_like(law), []
     for _ in range(ITERATIONS):
         bent, length = centred(curvature(state.weights * direction)), law @ direction**2
@@ -96,6 +97,9 @@ def _growth(
     # Where entropy matters, growth without a density to hold it back would cool the law.
     stiff, taking_part = stiffness[0] > STIFF * temperature, resolved * law
     trusted = resolved * (growth - _ratio(taking_part @ growth, taking_part.sum()))
+    # Nor may it outrun the diffusion within a well, or that estimate's errors would shape the law.
+    force = law @ jnp.mean(last.gradient**2, axis=1)
+    trusted *= _ratio(force, force + DIFFUSION_LEAD * GROWTH_STEP * temperature**2)
     return jnp.where(stiff, growth, trusted).clip(-MAX_GROWTH, MAX_GROWTH), stiff
 
 

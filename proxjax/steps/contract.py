@@ -36,7 +36,8 @@ class CompiledStep:
             bound = inspect.signature(self.plain).bind(*args, **named)
             bound.apply_defaults()
             args = bound.args
-        return _step(*(*args, None)[:4], plain=self.plain)
+        state, energy, hyper, solver = (*args, None)[:4]
+        return _step(state, energy, hyper, solver, plain=self.plain)
 
     def __repr__(self) -> str:
         return f"<compiled step {getattr(self, '__name__', self.plain)}>"
@@ -51,9 +52,7 @@ def compile_step(step_fn: StepFunction) -> StepFunction:
 
 
 @compiled
-def _step(
-    state: Any, energy: Any, hyper: Hyper, solver: Any, *, plain: Any
-) -> tuple[Any, StepInfo]:
+def _step(state: Any, energy: Any, hyper: Any, solver: Any, *, plain: Any) -> tuple[Any, StepInfo]:
     check_arguments(state, energy, hyper, solver)
     limits.require_memory({"particles are too many": working_bytes(state)})
     state, info = take_step(plain, note_neuron(state, energy), energy, hyper, solver)
@@ -105,7 +104,7 @@ def take_step(
             f"step_fn must return a StepInfo as its info, got a {type(info).__name__}; "
             "fields of your own go in StepInfo(risk, extra={...})"
         )
-    types = (dtype, jnp.int32, bool, bool)
+    types: tuple[Any, ...] = (dtype, jnp.int32, bool, bool)
     fields = [jnp.asarray(value, kind) for value, kind in zip(info[:4], types, strict=True)]
     for name, field in zip(info._fields, fields, strict=False):
         if field.ndim:
@@ -119,7 +118,7 @@ def take_step(
 
 def is_sound(state: Any) -> Bool[Array, ""]:
     """Whether the particles are finite, and the weights finite and not negative."""
-    total = 0.0
+    total: Any = 0.0
     for cloud in clouds_in(state):
         # One sum, in which anything else turns into NaN, is quicker than a test of each number.
         total += jnp.sum(0 * cloud.particles) + jnp.sum(0 * jnp.sqrt(cloud.weights))

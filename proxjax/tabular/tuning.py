@@ -1,100 +1,196 @@
-"""Choose the penalty, and when to stop, on held-out training rows."""
+"""Choose the penalty, the bins and the length on held-out training rows."""
 
 import dataclasses
 import math
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 
 from proxjax._internal import checks
-from proxjax.steps.langevin import langevin_step
+from proxjax.state import State
 from proxjax.tabular.table import Plan, Table, outputs, rounded
-from proxjax.training.train import train
+from proxjax.trajectory.drivers import run
 
-PENALTIES = np.array([1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 2e-4])  # for up to 1,000 rows
-LONG_TABLE = 4096  # past this many rows, one held-out tenth is enough
-LONGER, MOST_ROUNDS, WORTHWHILE = 3, 2, 0.95
+RATIO = 4  # between neighbouring penalties
+PENALTIES = 0.04 / RATIO ** np.arange(4.0)  # tried first, for up to 1,000 rows
+LEAST_PENALTY, MOST_PENALTY = 1e-6, 1
+LONG_TABLE, MAX_HELD_OUT = 4096, 10_000  # past so many rows, one held-out fifth is enough
+LONGER, MOST_ROUNDS, WORTHWHILE = 3, 2, 0.97
+BINS_EVIDENCE = 3  # nats by which the bins must help, since they have more room to overfit
+FLAT = 1e-3  # outputs that vary less than this are a constant
+THREADED_ROWS = 2048  # a longer table keeps the cores busy by itself
 
 
-def complete(plan: Plan, table: Table, seed: int) -> Plan:
-    """The plan with its `weight_decay` and `n_steps` filled in.
+class Trial(NamedTuple):
+    """A plan, its outputs on the held-out rows, their mean loss, and each fold's cloud."""
 
-    One sweep a fold compares penalties. If a light one wins, the data reward a closer fit: the run
-    is then made longer, and the penalty lighter, for as long as that lowers the held-out error.
-    """
-    rows = len(table.x)
-    batch = plan.batch(rounded(rows)) or rows
-    steps = min(max(400, 8 * rows // batch), 2000) if plan.n_steps is None else plan.n_steps
-    first = dataclasses.replace(plan, n_steps=checks.count("n_steps", steps))
-    free_penalty, free_length = plan.weight_decay is None, plan.n_steps is None
-    penalties = PENALTIES * min(1, math.sqrt(1000 / rows))
-    if not free_penalty:
-        penalties = checks.shaped("weight_decay", plan.weight_decay, ()).reshape(1)
-    folds = _folds(table, checks.count("n_folds", plan.n_folds, least=2), seed)
-    if not folds or not (free_penalty or free_length):
-        penalty = float(np.median(penalties)) if free_penalty else plan.weight_decay
-        return dataclasses.replace(first, weight_decay=penalty)
+    plan: Plan
+    outputs: np.ndarray
+    loss: float
+    clouds: list[State]
 
-    # A given penalty leaves only the length to choose, and that takes one fold.
-    folds = folds if free_penalty else folds[:1]
-    errors = np.array([_errors(first, penalties, table, held, seed) for held in folds])
-    winner = errors.sum(axis=0).argmin()
-    penalty = float(penalties[winner]) if free_penalty else plan.weight_decay
-    best, error = dataclasses.replace(first, weight_decay=penalty), errors[0, winner]
-    if not free_length or winner < len(penalties) - 3:
+
+class Search:
+    """Trials of plans on the folds of one table. `trials` keeps them all."""
+
+    def __init__(self, table: Table, n_folds: int, seed: int, verbose: bool = False) -> None:
+        self.table, self.seed, self.verbose = table, seed, verbose
+        self.folds = _folds(table, checks.count("n_folds", n_folds, least=2), seed)
+        self.trials: list[Trial] = []
+        self.blend: list[tuple[Trial, float]] = []
+        self._began = time.perf_counter()
+
+    @property
+    def held_out(self) -> Table:
+        """The rows of a trial's outputs."""
+        return self.table.take(np.concatenate(self.folds))
+
+    def choose(self, plan: Plan) -> list[tuple[Plan, float]]:
+        """The plan with its `weight_decay` and `n_steps` filled in, with a share of 1. Or two,
+        with and without its bins, and the shares in which to blend their networks."""
+        rows = len(self.table.x)
+        batch = plan.batch(rounded(rows)) or rows
+        steps = min(max(400 if rows > 256 else 200, 8 * rows // batch), 2000)
+        free_penalty, free_length = plan.weight_decay is None, plan.n_steps is None
+        steps = checks.count("n_steps", steps if free_length else plan.n_steps)
+        penalties = PENALTIES * min(1, math.sqrt(1000 / rows))
+        if not free_penalty:
+            checks.shaped("weight_decay", plan.weight_decay, ())
+            penalties = np.array([plan.weight_decay], float)
+        plain = dataclasses.replace(plan, n_steps=steps, n_bins=0)
+        if not self.folds or not (free_penalty or free_length):
+            return [(dataclasses.replace(plain, weight_decay=float(np.median(penalties))), 1.0)]
+
+        best = [self._best_penalty(plain, penalties, free_penalty)]
+        if self.table.bins(plan) is not None:
+            around = best[0].plan.weight_decay * np.array([RATIO, 1.0][not free_penalty :])
+            binned = dataclasses.replace(plain, n_bins=plan.n_bins)
+            best.append(self._best_penalty(binned, around, free_penalty))
+        if free_length:
+            best = [self._best_length(t, free_penalty) if s else t for t, s in self._blend(best)]
+        self.blend = [(trial, share) for trial, share in self._blend(best) if share]
+        return [(self._between(trial), share) for trial, share in self.blend]
+
+    def try_once(self, plan: Plan) -> None:
+        """If `choose` had no choice to make, try its plan on one fold, for held-out outputs."""
+        if not self.blend:
+            self.folds = self.folds[:1]
+            self.blend = [(self.attempt(plan), 1.0)]
+
+    def held_out_outputs(self) -> tuple[Table, np.ndarray]:
+        """Those of the blend that was chosen."""
+        return self.held_out, np.sum([share * trial.outputs for trial, share in self.blend], axis=0)
+
+    def attempt(self, plan: Plan) -> Trial:
+        schedule = plan.schedule()
+
+        def fold(number: int) -> tuple[np.ndarray, State]:
+            # Weightless rows, in place of fewer, so that every fit shares one compilation.
+            held, weight = self.folds[number], self.table.weight.copy()
+            weight[held] = 0
+            start, risk = (
+                self.table.start(plan, self.seed + 1 + number),
+                self.table.risk(plan, weight),
+            )
+            state, history = run(start, risk, schedule, plan.n_steps, every=plan.n_steps)
+            found = outputs(state, self.table.x[held], risk.neuron) + self.table.intercept
+            return found if np.asarray(history.converged).all() else found * np.nan, state
+
+        compiled = any(trial.plan.n_bins == plan.n_bins for trial in self.trials)
+        if compiled and len(self.table.x) <= THREADED_ROWS:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                parts = list(pool.map(fold, range(len(self.folds))))
+        else:
+            parts = list(map(fold, range(len(self.folds))))
+        found, clouds = np.concatenate([part[0] for part in parts]), [part[1] for part in parts]
+        self.trials.append(trial := Trial(plan, found, self.held_out.loss(found), clouds))
+        self.report(plan, f"held-out loss {trial.loss:.4g}")
+        return trial
+
+    def report(self, plan: Plan, outcome: str) -> None:
+        if self.verbose:
+            setting = (
+                f"weight_decay {plan.weight_decay:.2g}, {plan.n_bins} bins, {plan.n_steps} steps"
+            )
+            print(f"[{time.perf_counter() - self._began:.1f} s] {setting}: {outcome}", flush=True)
+
+    def _best_penalty(self, plan: Plan, penalties: np.ndarray, extend: bool) -> Trial:
+        """The best of these, heaviest first; and of more, for as long as it is at an edge."""
+
+        def attempt(penalty: float) -> Trial:
+            return self.attempt(dataclasses.replace(plan, weight_decay=float(penalty)))
+
+        trials = list(map(attempt, penalties))
+        while True:
+            place = int(np.argmin([trial.loss for trial in trials]))
+            penalty = trials[place].plan.weight_decay
+            constant = trials[place].outputs.std(axis=0).max() < FLAT  # as heavier ones would be
+            if extend and place == len(trials) - 1 and penalty / RATIO >= LEAST_PENALTY:
+                trials.append(attempt(penalty / RATIO))
+            elif extend and place == 0 and not constant and penalty * RATIO <= MOST_PENALTY:
+                trials.insert(0, attempt(penalty * RATIO))
+            else:
+                return trials[place]
+
+    def _best_length(self, best: Trial, free_penalty: bool) -> Trial:
+        """If a light penalty won, the data reward a closer fit: run for longer while that pays."""
+        for _ in range(MOST_ROUNDS):
+            if free_penalty and best.plan.weight_decay > PENALTIES[2]:
+                break
+            longer = dataclasses.replace(best.plan, n_steps=LONGER * best.plan.n_steps)
+            trial = self.attempt(longer)
+            if free_penalty and trial.loss < best.loss:
+                lighter = dataclasses.replace(longer, weight_decay=longer.weight_decay / RATIO)
+                trial = min(trial, self.attempt(lighter), key=lambda trial: trial.loss)
+            best, gain = min(best, trial, key=lambda trial: trial.loss), trial.loss / best.loss
+            if not gain < WORTHWHILE:
+                break
         return best
-    for _ in range(MOST_ROUNDS):
-        longer = dataclasses.replace(best, n_steps=LONGER * best.n_steps)
-        penalties = best.weight_decay * np.array([1, 1 / LONGER] if free_penalty else [1])
-        errors = _errors(longer, penalties, table, folds[0], seed)
-        if not errors.min() < WORTHWHILE * error:
-            break
-        best = dataclasses.replace(longer, weight_decay=float(penalties[errors.argmin()]))
-        error = errors.min()
-    return best
 
+    def _blend(self, trials: list[Trial]) -> list[tuple[Trial, float]]:
+        if len(trials) == 1:
+            return [(trials[0], 1.0)]
+        rows, shares = self.held_out, np.linspace(0, 1, 5)
+        losses = [rows.loss((1 - s) * trials[0].outputs + s * trials[1].outputs) for s in shares]
+        share = float(shares[np.argmin(self.nats(np.array(losses)) + BINS_EVIDENCE * shares)])
+        return [(trials[0], 1 - share), (trials[1], share)]
 
-def probabilities(logits: np.ndarray, two_classes: bool) -> np.ndarray:
-    """In the layout of `Table.y`."""
-    if two_classes:
-        return np.exp(-np.logaddexp(0, -logits))
-    return np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
+    def _between(self, best: Trial) -> Plan:
+        """Its plan, with the penalty averaged over a curve through the losses, by likelihood.
+
+        With many rows that is the foot of the curve. With a handful of positives, whose best
+        penalty is luck, it is the middle of those that cannot be told apart.
+        """
+        alike = (best.plan.n_bins, best.plan.n_steps)
+        trials = [t for t in self.trials if (t.plan.n_bins, t.plan.n_steps) == alike]
+        trials = sorted((t for t in trials if t.loss < np.inf), key=lambda t: t.plan.weight_decay)
+        if len(trials) < 3:
+            return best.plan
+        logs = np.log([trial.plan.weight_decay for trial in trials])
+        nats = self.nats(np.array([trial.loss for trial in trials]))
+        line = np.linspace(logs[0], logs[-1], 200)
+        curve, middle = np.interp(line, logs, nats), int(np.clip(nats.argmin(), 1, len(nats) - 2))
+        near, three = np.abs(line - logs[middle]) < math.log(RATIO), slice(middle - 1, middle + 2)
+        curve[near] = np.polyval(np.polyfit(logs[three], nats[three], 2), line[near])
+        penalty = np.exp(np.average(line, weights=np.exp(curve.min() - curve)))
+        return dataclasses.replace(best.plan, weight_decay=float(penalty))
+
+    def nats(self, losses: np.ndarray) -> np.ndarray:
+        """Minus the log-likelihood of the held-out rows, up to a constant."""
+        rows = sum(map(len, self.folds))
+        return rows * (losses if self.table.classes else np.log(losses + 1e-12) / 2)
 
 
 def _folds(table: Table, count: int, seed: int) -> list[np.ndarray]:
-    """Masks of held-out rows, each spread evenly over the classes or the targets' range."""
+    """The numbers of held-out rows, each fold spread evenly over the classes or targets' range."""
     rows = len(table.x)
     if rows < 2 * count:
         return []
     rank = table.y if table.y.ndim == 1 else table.y.argmax(1) if table.classes else table.y[:, 0]
     order = np.lexsort((np.random.default_rng(seed).random(rows), rank))
-    position = np.argsort(order)
     if rows > LONG_TABLE:
-        return [position % 10 == 5]
-    return [position % count == fold for fold in range(count)]
-
-
-def _errors(
-    plan: Plan, penalties: np.ndarray, table: Table, held: np.ndarray, seed: int
-) -> np.ndarray:
-    """Each penalty's squared error on the held-out rows; for classes, that of the probabilities,
-    which one confident mistake cannot swamp as it does the log loss."""
-    rows = rounded(len(table.x))
-    plan = dataclasses.replace(plan, weight_decay=penalties, batch_size=plan.batch(rows))
-    if len(table.x) <= LONG_TABLE:
-        rows -= rows // plan.n_folds
-    # Without the weights this compiles in a third of the time, and ranks the penalties alike.
-    states, history = train(
-        table.start(plan, seed),
-        table.take(~held).risk(plan, rows),
-        plan.schedule(),
-        plan.n_steps,
-        step_fn=langevin_step,
-        every=plan.n_steps,
-        progress=False,
-    )
-    test = table.take(held)
-    predictions = outputs(states, test.x, table.neuron(plan))
-    if table.classes:
-        predictions = probabilities(predictions, table.y.ndim == 1)
-    squares = np.square(predictions - test.y).reshape(len(penalties), len(test.x), -1)
-    return np.where(history.converged.all(axis=1), squares.sum(axis=2) @ test.weight, np.inf)
+        return [order[2 :: max(5, rows // MAX_HELD_OUT)]]
+    return [order[fold::count] for fold in range(count)]

@@ -57,7 +57,7 @@ def _catch_up(runner: Runner, journal: Journal, lane: int) -> Journal:
     only = np.arange(steps.size).reshape(steps.shape) == lane
     done, entries = int(steps.flat[lane]), journal.entries()
     kept = take(entries, slice(math.ceil(done / journal.every)))
-    kept = kept._replace(converged=np.ones_like(kept.converged))  # as all its steps so far were
+    kept = kept._replace(converged=kept.converged | True)  # as all its steps so far were
     others = tuple((int(other), "") for other in np.flatnonzero(~only))
     behind = Journal(journal.state, journal.every, done, (kept,), others)
     while behind.done < journal.done and behind.alive().any():
@@ -87,7 +87,7 @@ def _max_iters(runner: Runner) -> float:
     return np.max((runner.job.solver or Solver()).max_iters)
 
 
-def _explain(runner: Runner, journal: Journal, after: Any, entry: History, lane: int) -> str:
+def _explain(runner: Runner, journal: Journal, after: Any, entry: History, lane: Any) -> str:
     def own(array: Any) -> np.ndarray:
         values = to_host(array)
         return values[lane] if after.step.ndim and values.ndim else values

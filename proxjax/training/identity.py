@@ -56,7 +56,7 @@ class Identity:
         in_state = [node for node in jax.tree.leaves(start, _is_function) if _is_function(node)]
         held = [job.energy, job.step_fn, job.record, schedule, in_state]
         self._digests: dict[int, str] = {}
-        self.marks = {
+        self.marks: dict[str, Any] = {
             "versions": _versions(mesh_of((start, job)), runner.mesh),
             "data": self._hash(functions.partition(job.energy, TRACED)[0]),
             "domain": domain_name(start),

@@ -77,7 +77,7 @@ def named(prefix: str, tree: PyTree) -> Arrays:
 
 
 def restore(arrays: Arrays, prefix: str, like: PyTree) -> PyTree:
-    structure = jax.tree.structure(like)
+    structure: Any = jax.tree.structure(like)
     places = named(prefix, structure.unflatten(range(structure.num_leaves)))
     if odd := places.keys() ^ {name for name in arrays if name.startswith(f"{prefix}/")}:
         raise CheckpointError(f"the saved {prefix} has another structure, at {min(odd)}")

@@ -35,7 +35,7 @@ def count_lanes(state: Any, hyper: Hyper | Schedule) -> int | None:
 
 
 @compiled
-def setting_at(schedule: Schedule, steps: Array) -> Hyper:
+def setting_at(schedule: Schedule, steps: Any) -> Hyper:
     """A schedule's value at one step, or at each of several."""
     hyper = jax.vmap(schedule)(steps) if steps.ndim else schedule(steps)
     if not isinstance(hyper, Hyper):
@@ -109,7 +109,7 @@ def scan_lanes(
         return local(lanes, arrays)
     mesh = jax.typeof(lanes).sharding.mesh
     by_lane = PartitionSpec(mesh.axis_names)
-    specs = {"in_specs": (by_lane, PartitionSpec()), "out_specs": by_lane}
+    specs: dict[str, Any] = {"in_specs": (by_lane, PartitionSpec()), "out_specs": by_lane}
     return _first(size, jax.shard_map(local, mesh=mesh, check_vma=False, **specs)(lanes, arrays))
 
 

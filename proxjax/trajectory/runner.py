@@ -60,7 +60,7 @@ class Runner:
             if self.size is None:
                 self._calls[key] = lanes.scan_one.freeze(*arguments)
             else:
-                options = {"size": self.size, "spread": self.mesh is not None}
+                options: dict[str, Any] = {"size": self.size, "spread": self.mesh is not None}
                 self._calls[key] = lanes.scan_lanes.freeze(*arguments, **options)
         return self._calls[key]
 

@@ -1,7 +1,7 @@
 """`prox_update` against OTT-JAX's unbalanced Sinkhorn, at equal accuracy."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from ott.problems.linear.linear_problem import LinearProblem
 from ott.solvers.linear.sinkhorn import Sinkhorn
 
 import proxjax as pj
-from benchmarks.measure import compile_seconds, gemm_rate, print_table, race
+from benchmarks.measure import compile_seconds, print_table, race
 
 BETA, STEP_SIZE = 1.0, 0.01
 HYPER = pj.Hyper(BETA, STEP_SIZE)
@@ -53,7 +53,7 @@ def tuned_ott(mode: str, arrays: list, error: Callable[[Any], float]) -> Callabl
     return next(call for call in calls if error(call()) <= ACCURACY)
 
 
-def row(size: int, dimension: int, rate: float) -> list[Any]:
+def row(size: int, dimension: int) -> list[Any]:
     with jax.enable_x64(True):
         exact = np.asarray(pj.prox_update(*problem(size, dimension), HYPER)[0])
 
@@ -62,7 +62,7 @@ def row(size: int, dimension: int, rate: float) -> list[Any]:
 
     arrays = [jax.numpy.asarray(array) for array in problem(size, dimension)]
     ours = functools.partial(pj.prox_update, *arrays, HYPER)
-    compiling, (weights, info) = compile_seconds(ours), ours()
+    compiling, (weights, _) = compile_seconds(ours), ours()
     assert error(weights) <= ACCURACY
     modes = ["log domain", "kernel", "stored kernel"]
     rivals = [tuned_ott(mode, arrays, error) for mode in modes]
@@ -72,20 +72,16 @@ def row(size: int, dimension: int, rate: float) -> list[Any]:
         return lambda: [jax.block_until_ready(call()) for _ in range(repeats)]
 
     mine, *theirs = np.divide(race(*map(repeated, [ours, *rivals]), rounds=5), repeats)
-    floor = size**2 * (2 * dimension + 4 * int(info.iterations)) / rate
-    times = [f"{1e3 * t:.2f}" for t in (*theirs, mine, floor)]
+    times = [f"{1e3 * t:.2f}" for t in (*theirs, mine)]
     ratios = [f"{min(theirs[:2]) / mine:.1f}×", f"{theirs[2] / mine:.1f}×"]
     return [size, dimension, *times, *ratios, f"{compiling:.1f}"]
 
 
-def rows() -> Iterator[list[Any]]:
-    rate = gemm_rate()
-    return (
-        row(size, dimension, rate) for size in (500, 1000, 2000, 5000) for dimension in (2, 8, 64)
-    )
+def rows(sizes: Sequence[int], dimensions: Sequence[int]) -> Iterator[list[Any]]:
+    return (row(size, dimension) for size in sizes for dimension in dimensions)
 
 
-def main() -> None:
-    times = ["OTT log domain ms", "OTT kernel ms", "OTT stored kernel ms", "proxjax ms", "floor ms"]
+def main(sizes: Sequence[int] = (500, 2000, 5000), dimensions: Sequence[int] = (2, 8, 64)) -> None:
+    times = ["OTT log domain ms", "OTT kernel ms", "OTT stored kernel ms", "proxjax ms"]
     ratios = ["against faster mode", "against stored kernel"]
-    print_table(["N", "p", *times, *ratios, "compile s"], rows())
+    print_table(["N", "p", *times, *ratios, "compile s"], rows(sizes, dimensions))

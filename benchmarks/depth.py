@@ -33,7 +33,7 @@ def network(seed: int, size: int, residual_layers: int) -> deep.Network:
 
 
 def schedule(step: jax.Array) -> pj.Hyper:
-    return pj.Hyper(1e6, STEP_SIZES * optax.cosine_decay_schedule(1, STEPS, 0.01)(step), 1e6)
+    return pj.Hyper(1e6, STEP_SIZES * optax.cosine_decay_schedule(1, STEPS, 0.01)(step))
 
 
 def error(seed: int, size: int, residual_layers: int) -> tuple[float, float]:

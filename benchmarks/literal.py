@@ -1,7 +1,8 @@
 """The baseline: Algorithms 1 and 2 as printed, once, for eager PyTorch and for jitted JAX.
 
 It forms P, U, C and Γ at every step and differentiates through U, as the authors' scripts do.
-`xp` is `torch` or `jax.numpy`.
+Within that it is as quick as we can make it: fused softmax, `torch.cdist`, operations in place and
+no subnormal numbers. `xp` is `torch` or `jax.numpy`.
 """
 
 from collections.abc import Callable
@@ -27,16 +28,23 @@ class Settings(NamedTuple):
 
 
 def potential(xp: Any, theta: Any, rho: Any, x: Any, y: Any) -> Any:
-    """v + Uρ. For the softmax neuron, x is (features, one-hot labels)."""
+    """v + Uρ. For the softmax neuron x is (features, one-hot labels); for tanh it starts with 1."""
     if isinstance(x, tuple):
         x, labels = x
-        logits = theta.reshape(len(theta), -1, x.shape[1]) @ x.T
-        odds = xp.exp(logits - xp.amax(logits, 1)[:, None])
-        P = (odds * labels.T).sum(1) / odds.sum(1)
+        logits = (theta.reshape(-1, x.shape[1]) @ x.T).reshape(len(theta), -1, len(x))
+        softmax = jax.nn.softmax if xp is jnp else xp.softmax
+        P = (softmax(logits, 1) * labels.T).sum(1)
     else:
-        P = theta[:, :1] * xp.tanh(theta[:, 2:] @ x.T + theta[:, 1:2])
-    U, v = P @ P.T / len(y), -2 * (P @ y) / len(y)
-    return v + U @ rho
+        P = theta[:, :1] * xp.tanh(theta[:, 1:] @ x.T)
+    return ((P @ P.T) @ rho - 2 * (P @ y)) / len(y)
+
+
+def gibbs_kernel(xp: Any, a: Any, b: Any, epsilon: float) -> Any:
+    if xp is jnp:  # by a matrix product, as torch.cdist does it
+        C = xp.clip((a**2).sum(1)[:, None] + (b**2).sum(1) - 2 * a @ b.T, 0)
+        return xp.exp(-C / (2 * epsilon))
+    # Its exponential is many times slower where the result underflows.
+    return xp.cdist(a, b).square_().mul_(-0.5 / epsilon).clamp_(min=-80).exp_()
 
 
 def step(
@@ -45,9 +53,7 @@ def step(
     """From (θ, ρ), the potential with its gradient, and a normal and a uniform draw."""
     (old, rho), (psi, gradient), (noise, z) = state, slope, draws
     new = old - s.step_size * gradient + s.noise_scale * (2 * s.step_size / s.beta) ** 0.5 * noise
-    # By a matrix product, as torch.cdist does it.
-    C = xp.clip((new**2).sum(1)[:, None] + (old**2).sum(1) - 2 * new @ old.T, 0)
-    gamma, xi = xp.exp(-C / (2 * s.epsilon)), xp.exp(-s.beta * psi - 1)
+    gamma, xi = gibbs_kernel(xp, new, old, s.epsilon), xp.exp(-s.beta * psi - 1)
 
     def iterate(now: tuple) -> tuple:
         z = (xi / (now[0] @ gamma)) ** (1 / (1 + s.beta * s.epsilon / s.step_size))
@@ -74,12 +80,14 @@ def in_torch(job: Job, steps: int, tol: float = 1e-3) -> Callable[[], tuple]:
 
     def run() -> tuple:
         state = start
+        torch.set_flush_denormal(True)
         for _ in range(steps):
             theta = state[0].clone().requires_grad_()
             psi = potential(torch, theta, state[1], x, y)
             slope = psi.detach(), torch.autograd.grad(psi.sum(), theta)[0]
             draws = torch.randn_like(state[0]), torch.rand_like(state[1])
             state = step(torch, loop, state, slope, draws, s)
+        torch.set_flush_denormal(False)
         return tuple(part.cpu().numpy() for part in state)
 
     return run
@@ -127,4 +135,6 @@ def _settings(job: Job, tol: float) -> Settings:
 
 
 def _arrays(job: Job) -> tuple:
-    return (job.state.particles, job.state.weights), job.energy.data.x, job.energy.data.y
+    x = job.energy.data.x
+    x = x if isinstance(x, tuple) else jnp.pad(x, ((0, 0), (1, 0)), constant_values=1)
+    return (job.state.particles, job.state.weights), x, job.energy.data.y

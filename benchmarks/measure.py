@@ -38,8 +38,22 @@ def gemm_rate() -> float:
     return 2 * size**3 / min(seconds(lambda: product(a)) for _ in range(10))
 
 
+def seconds_each(function: Callable[[jax.Array, jax.Array], jax.Array]) -> float:
+    """For each number that `function(array, count)` makes, at the best of several sizes."""
+
+    def at(size: int) -> float:
+        repeats = 2**26 // size
+        loop = jax.jit(lambda a: jax.lax.fori_loop(0, repeats, lambda k, a: function(a, k), a))
+        return laps(lambda: loop(jnp.full(size, 0.5)), rounds=3).min() / 2**26
+
+    return min(map(at, [2**16, 2**18, 2**20]))
+
+
 def machine() -> str:
-    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    features = np._core._multiarray_umath.__cpu_features__
+    vectors = next((name for name in ("AVX512F", "AVX2", "ASIMD") if features.get(name)), "")
+    device = jax.devices()[0].device_kind
+    return f"jax {jax.__version__} on {device}; {os.cpu_count()} CPU cores, {vectors}"
 
 
 def spread(values: Any, style: str = ".3f") -> str:

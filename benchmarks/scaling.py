@@ -15,7 +15,7 @@ import proxjax as pj
 from benchmarks.measure import print_table, race, seconds
 
 SOLVED = pj.Hyper(1e3, 0.1, epsilon=10)  # a kernel that spans the cloud
-SKIPPED = pj.Hyper(1e5, 1e-4, epsilon=1e-5)
+COLD, DENSE = pj.Hyper(1e5, 1e-4), pj.Hyper(1, 0.05)
 FIGURE = "docs/figures/scaling.png"
 
 
@@ -33,38 +33,66 @@ def problem(
     return state, pj.Risk(*table(rows, features, outputs), neuron, **options)
 
 
-def step_time(hyper: pj.Hyper, size: int, rows: int, **options: Any) -> float:
-    state, risk = problem(size, rows, **options)
-    state, info = pj.step(state, risk, hyper)  # sets the anchor
+def step_time(job: tuple, hyper: pj.Hyper, step_fn: Any = pj.step, skipped: bool = True) -> float:
+    (state, info), energy = step_fn(*job, hyper), job[1]  # sets the anchor
     assert info.converged
-    assert info.skipped == (hyper is SKIPPED)
-    steps = int(np.clip(0.2 / seconds(lambda: pj.step(state, risk, hyper)), 1, 200))
-    run = functools.partial(pj.run, state, risk, hyper, steps, every=steps)
+    assert info.skipped == skipped
+    steps = int(np.clip(0.2 / seconds(lambda: step_fn(state, energy, hyper)), 1, 200))
+    run = functools.partial(pj.run, state, energy, hyper, steps, step_fn=step_fn, every=steps)
     return race(run, rounds=3)[0] / steps
+
+
+def flow(size: int, dimension: int) -> tuple[pj.State, pj.Potential]:
+    particles = np.random.default_rng(0).standard_normal((size, dimension), np.float32)
+    return pj.init(jax.random.key(0), particles), pj.Potential(lambda u: u @ u / 2)
 
 
 def plot_times() -> Iterator[list[Any]]:
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), sharey=True, layout="constrained")
-    rows, sizes = [400, 4000, 40_000, 400_000], [300, 1000, 3000, 10_000, 30_000]
+    rows, sizes = [400, 4000, 40_000, 400_000], [1000, 10_000, 100_000, 1_000_000]
+
+    def dense(dimension: int) -> Callable[[int], float]:
+        return lambda size: step_time(flow(size, dimension), DENSE, skipped=False)
+
+    def solved(size: int) -> float:
+        return step_time(problem(size, 400), SOLVED, pj.paper_step, skipped=False)
+
     for ax, counts, label, measure in [
-        (axes[0], rows, "all rows", lambda n: step_time(SKIPPED, 1000, n)),
-        (axes[0], rows, "batches of 256", lambda n: step_time(SKIPPED, 1000, n, batch_size=256)),
-        (axes[1], sizes, "update skipped", lambda size: step_time(SKIPPED, size, 400)),
-        (axes[1], sizes, "update solved", lambda size: step_time(SOLVED, size, 400)),
+        (axes[0], rows, "all rows", lambda n: step_time(problem(1000, n), COLD)),
+        (
+            axes[0],
+            rows,
+            "batches of 256",
+            lambda n: step_time(problem(1000, n, batch_size=256), COLD),
+        ),
+        (
+            axes[1],
+            sizes[:3],
+            "a network on 400 rows",
+            lambda size: step_time(problem(size, 400), COLD),
+        ),
+        *((axes[1], sizes, f"a dense flow, p = {p}", dense(p)) for p in (1, 2, 3)),
+        (axes[1], [1000, 3000, 10_000, 30_000], "paper_step, solving", solved),
     ]:
         times = [1e3 * measure(count) for count in counts]
         ax.loglog(counts, times, "o-", label=label)
         ax.legend()
         yield [label, "; ".join(f"{n:,}: {t:.3g}" for n, t in zip(counts, times, strict=True))]
     axes[0].set(xlabel="rows (1,000 particles)", ylabel="ms a step")
-    axes[1].set(xlabel="particles (400 rows)")
+    axes[1].set(xlabel="particles")
     figure.savefig(FIGURE, dpi=110)
 
 
 def many_particles() -> None:
-    info = pj.step(*problem(50_000, 400), SOLVED)[1]
+    info = pj.paper_step(*problem(50_000, 400), SOLVED)[1]
     assert info.converged
     assert not info.skipped
+
+
+def large_flow() -> None:
+    history = pj.run(*flow(1_000_000, 2), DENSE, 10)[1]
+    assert history.converged.all()
+    assert not history.skipped.any()
 
 
 def many_rows() -> None:
@@ -101,10 +129,10 @@ def footprint(job: Callable[[], None]) -> list[str]:
 
 def memory_rows() -> Iterator[list[Any]]:
     jobs = {
-        "50,000 particles, one step with a full solve": many_particles,
+        "1,000,000 particles in two dimensions, ten steps": large_flow,
+        "50,000 particles, one `paper_step` with a full solve": many_particles,
         "1,000 particles on 1,000,000 × 30, one step and `predict`": many_rows,
         "`jax.grad` through 10,000 steps at WDBC's size": long_gradient,
-        "`train`, 10,000 steps of 16 particles": functools.partial(long_run, 10**4),
         "`train`, 1,000,000 steps of 16 particles": functools.partial(long_run, 10**6),
         "`ProxLearnRegressor().fit` on 200,000 × 50": long_table,
     }

@@ -1,6 +1,7 @@
-"""The talk's experiments: python -m benchmarks.talk [NAME ...]
+"""The talk's experiments: python -m benchmarks.talk [--default] [NAME ...]
 
-The --paper runs keep checkpoints in runs/talk, so the script resumes if it is stopped.
+--default stops after the first table. The --paper runs keep checkpoints in runs/talk,
+so the script resumes if it is stopped.
 """
 
 import sys
@@ -76,16 +77,19 @@ def available(name: str) -> bool:
         return False
 
 
-def main(names: list[str]) -> None:
+def main(names: list[str], paper: bool) -> None:
     warnings.simplefilter("ignore", ConvergenceWarning)
     names = list(filter(available, names))
     print(machine())
     models = ["majority class or mean", "logistic or linear", "RBF SVM", "MLP"]
     print_table(["data", "weighted", "unweighted", *models, "slowest s"], map(default_row, names))
+    if not paper:
+        return
     ours, theirs = ["weighted", "unweighted", "test risk"], ["the talk", "JKO-ICNN, SWGF"]
     rows = (row for name in names if EXPERIMENTS[name].paper for row in paper_rows(name))
     print_table(["data", "β", "steps", "seeds", *ours, *theirs], rows)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(EXPERIMENTS))
+    words = [word for word in sys.argv[1:] if word != "--default"]
+    main(words or list(EXPERIMENTS), paper="--default" not in sys.argv)

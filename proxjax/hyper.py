@@ -95,7 +95,8 @@ class Hyper(eqx.Module):
         values: dict[str, Any] = {name: getattr(self, name) for name in names} | changes
         if self.narrow or "epsilon" in changes:
             return Hyper(**values)
-        fresh = Hyper(**values | {"epsilon": None})
+        del values["epsilon"]
+        fresh = Hyper(**values)
         return eqx.tree_at(lambda hyper: hyper.epsilon, fresh, self.epsilon)
 
 

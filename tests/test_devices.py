@@ -6,12 +6,10 @@ from pathlib import Path
 
 import pytest
 
-OPTIMISED = True
 
-
-def launch(*arguments):
+def launch(*arguments, **environment):
     command = [sys.executable, Path(__file__).with_name("devices.py"), *map(str, arguments)]
-    return subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"})
+    return subprocess.Popen(command, env=os.environ | {"JAX_PLATFORMS": "cpu"} | environment)
 
 
 def finish(*processes):
@@ -30,4 +28,5 @@ def test_sharded_rows_particles_and_lanes(axes):
 def test_two_processes_with_a_checkpoint(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    finish(*[launch("two_processes", port, index, tmp_path) for index in range(2)])
+    as_users_do = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "false"}  # it compares bit for bit
+    finish(*[launch("two_processes", port, index, tmp_path, **as_users_do) for index in range(2)])

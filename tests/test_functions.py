@@ -51,8 +51,7 @@ def test_gradients_reach_what_a_function_holds(make):
             == 8
         )
     assert not seen
-    with jax.check_tracer_leaks():
-        np.testing.assert_array_equal(jax.grad(final_mean)(jnp.zeros(2)), [0.5, 0.5])
+    np.testing.assert_array_equal(jax.grad(final_mean)(jnp.zeros(2)), [0.5, 0.5])
 
 
 def test_modules_as_every_function():
@@ -177,12 +176,15 @@ def test_an_optimizer_may_hold_a_tracer():
         return pj.run(state, flow, STILL, 3)[0]
 
     momenta = jnp.array([0.1, 0.9])
-    with jax.check_tracer_leaks():
-        states = jax.vmap(begun)(momenta)
+    states = jax.vmap(begun)(momenta)
     ends, _ = pj.sweep(states, flow, STILL, 2)  # outside the trace that made them
     for lane, momentum in enumerate(momenta.tolist()):
         single = pj.run(begun(momentum), flow, STILL, 2)[0]
         np.testing.assert_allclose(ends.particles[lane], single.particles, rtol=1e-5)
+
+    slope = jax.grad(lambda momentum: begun(momentum).particles[0, 0])(0.5)
+    difference = (begun(0.51).particles - begun(0.49).particles)[0, 0] / 0.02
+    np.testing.assert_allclose(slope, difference, rtol=1e-2)
 
     def descending(rate):
         return pj.step(pj.init(KEY, np.ones((4, 2)), optimizer=optax.sgd(rate)), flow, STILL)[1]

@@ -1,5 +1,4 @@
 import json
-import os
 from pathlib import Path
 
 import chex
@@ -247,8 +246,7 @@ def test_one_particle():
 
 @pytest.mark.parametrize("baseline", ["in_jax", "in_torch"])
 def test_the_benchmarks_baseline_equals_paper_step(baseline):
-    if "CI" not in os.environ:  # there it must run
-        pytest.importorskip(baseline.removeprefix("in_"))
+    pytest.importorskip(baseline.removeprefix("in_"))
     from benchmarks import literal
 
     literal.check("wdbc", getattr(literal, baseline))

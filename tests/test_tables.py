@@ -16,6 +16,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import proxjax as pj
 from proxjax.sklearn import ProxLearnClassifier, ProxLearnRegressor
+from proxjax.tabular import tuning
 
 OPTIMISED = True
 SET = {"n_particles": 32, "n_steps": 150, "weight_decay": 1e-3, "random_state": 0}
@@ -113,12 +114,13 @@ def test_rare_columns():
     )
 
 
-def test_the_search_is_shown_and_goes_past_its_edge(capsys):
+def test_the_search_is_shown_and_goes_past_its_edge(capsys, monkeypatch):
+    monkeypatch.setattr(tuning, "PENALTIES", np.array([0.64, 0.16, 0.04]))  # all too heavy
     x = np.random.default_rng(0).normal(size=(150, 3))
-    model = ProxLearnRegressor(random_state=0, n_bins=0, verbose=1).fit(x, np.abs(x[:, 0]))
+    model = ProxLearnRegressor(random_state=0, n_bins=0, verbose=1).fit(x, x[:, 0] * x[:, 1])
     results = pd.DataFrame(model.cv_results_)
-    assert results.mean_test_score[:4].argmax() == 3
-    assert results.param_weight_decay[4] < results.param_weight_decay[:4].min()
+    assert results.param_weight_decay[results.rank_test_score.argmin()] < 0.04
+    assert model.weight_decay_ < 0.02
     assert capsys.readouterr().out.count("held-out loss") == len(results)
 
 

@@ -37,7 +37,7 @@ def digest(array: Any) -> str:
     else:
         array = np.asarray(array)
         shards = [((slice(None),) * array.ndim, array)]
-    total = np.zeros(1, np.uint64)
+    total: Any = np.zeros(1, np.uint64)
     for index, data in shards:
         total += _positional_sum(np.asarray(data), [part.start or 0 for part in index], array.shape)
     if not is_local(array):

@@ -5,7 +5,7 @@ A small cloud stores it. A large one interpolates it on a lattice, in time linea
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int

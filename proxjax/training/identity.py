@@ -137,7 +137,7 @@ class Identity:
         digests, job = header["digests"], self.runner.job
         if digests["step_fn"] == _format_1_digest([np.bytes_(b"step")]):
             return None
-        saved = self.marks | {"versions": None, "numbers": []}
+        saved: dict[str, Any] = self.marks | {"versions": None, "numbers": []}
         leaves = jax.tree.leaves(job.energy, _is_function)
         data = [leaf for leaf in leaves if isinstance(leaf, (*TRACED, int))]
         for name, values in ("data", data), ("step_fn", [np.bytes_(saved["step_fn"].encode())]):

@@ -1,0 +1,106 @@
+"""What the library adds to a hand-written loop, and the wait before the first step."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import proxjax as pj
+from benchmarks.measure import compile_seconds, print_table, race, seconds
+from benchmarks.scaling import problem
+from proxjax.randomness import NOISE_GENERATOR
+
+BETA, STEP_SIZE = 1e9, 1e-6  # so cold that no cloud is dense, and the weights cannot move
+
+
+def by_hand(gradient: Callable[..., jax.Array], steps: int) -> Callable[..., jax.Array]:
+    """Langevin dynamics as one would write it, with the same generator."""
+
+    @jax.jit
+    def run(theta: jax.Array, seed: jax.Array, *data: jax.Array) -> jax.Array:
+        def one(theta: jax.Array, k: jax.Array) -> tuple[jax.Array, None]:
+            key = jax.random.wrap_key_data(seed ^ k, impl=NOISE_GENERATOR)
+            noise = (2 * STEP_SIZE / BETA) ** 0.5 * jax.random.normal(key, theta.shape)
+            return theta - STEP_SIZE * gradient(theta, *data) + noise, None
+
+        return jax.lax.scan(one, theta, jnp.arange(steps, dtype=jnp.uint32))[0]
+
+    return run
+
+
+def well(u: jax.Array) -> jax.Array:
+    return jnp.sum((u * u - 1) ** 2)
+
+
+def network_gradient(theta: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    def risk(theta: jax.Array) -> jax.Array:
+        f = theta[:, 0] @ jnp.tanh(theta[:, 2:] @ x.T + theta[:, 1:2]) / len(theta)
+        return jnp.mean((f - y) ** 2)
+
+    return len(theta) * jax.grad(risk)(theta)
+
+
+def loop_rows() -> Iterator[list[Any]]:
+    flows = [(30, 2, 0), (300, 2, 0), (20_000, 2, 0), (700, 12, 0)]
+    for size, columns, rows in [
+        *flows,
+        (30, 7, 50),
+        (100, 3, 200),
+        (200, 12, 200),
+        (1000, 32, 400),
+    ]:
+        state, energy = problem(size, rows or 1, max(columns - 2, 1))
+        gradient, data = network_gradient, (energy.data.x, energy.data.y)
+        if not rows:
+            state = pj.init(
+                jax.random.key(0), np.random.default_rng(0).normal(size=(size, columns))
+            )
+            energy, gradient, data = pj.Potential(well), jax.vmap(jax.grad(well)), ()
+        steps = 10**8 // (size * (10 * columns + rows))
+        run = functools.partial(
+            pj.run, state, energy, pj.Hyper(BETA, STEP_SIZE), steps, every=steps
+        )
+        own = functools.partial(by_hand(gradient, steps), state.particles, state.seed, *data)
+        waits = np.median(
+            [[compile_seconds(call) for call in (run, own)] for _ in range(3)], axis=0
+        )
+        assert run()[1].skipped.all()
+        ours, plain, theirs = race(run, functools.partial(run, step_fn=pj.langevin_step), own)
+        name = f"{'network' if rows else 'flow'}, {size:,} × {columns}" + f", {rows} rows" * bool(
+            rows
+        )
+        ratios = (f"{ratio:.2f}" for ratio in (ours / theirs, ours / plain))
+        yield [
+            name,
+            f"{1e6 * ours / steps:.3g}",
+            *ratios,
+            f"{waits[0]:.2f} ({np.divide(*waits):.1f})",
+        ]
+
+
+def loop() -> None:
+    ratios = ["over by hand", "over `langevin_step`"]
+    print_table(["job", "`step`, µs", *ratios, "compile s (over by hand)"], loop_rows())
+
+
+def command() -> None:
+    def times() -> list[float]:
+        with tempfile.TemporaryDirectory() as cache:
+            options = {"env": os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}, "check": True}
+            call = functools.partial(subprocess.run, stdout=subprocess.DEVNULL, **options)
+            commands = [["--help"], ["run", "wdbc"], ["run", "wdbc"]]
+            launch = [sys.executable, "-m", "proxjax"]
+            return [seconds(functools.partial(call, [*launch, *words])) for words in commands]
+
+    names = ["`proxjax --help`", "`proxjax run wdbc`, the first time", "the same again"]
+    medians = np.median([times() for _ in range(3)], axis=0)
+    print_table(
+        ["command", "seconds"], ([n, f"{t:.2f}"] for n, t in zip(names, medians, strict=True))
+    )

@@ -72,11 +72,11 @@ def floor(job: Job, iterations: int) -> float:
 
 def paper_rows() -> Iterator[list[Any]]:
     for name, variant, baseline in [
-        ("wdbc", literal.in_torch),
+        ("wdbc", "", literal.in_torch),
         ("wdbc", ", solving at every step", literal.in_torch),
-        ("banana", literal.in_torch),
-        ("twonorm", literal.in_torch),
-        ("semeion", literal.in_torch),
+        ("banana", "", literal.in_torch),
+        ("twonorm", "", literal.in_torch),
+        ("semeion", "", literal.in_torch),
         ("wdbc", ", against JAX", literal.in_jax),
     ]:
         literal.check(name, baseline)

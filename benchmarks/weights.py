@@ -101,7 +101,7 @@ def attraction(u: jax.Array, v: jax.Array) -> jax.Array:
 
 def time_rows() -> Iterator[list[Any]]:
     """The mean of an Ornstein–Uhlenbeck flow, which is 0."""
-    for dimension, size, W in itertools.product([1, 2], [300, 2000], [None, attraction]):
+    for dimension, size, W in itertools.product([1, 2], [300, 1000], [None, attraction]):
         energy, hyper = pj.Potential(lambda u: u @ u / 2, W), pj.Hyper(1, 0.05)
         start = pj.init(jax.random.key(0), np.random.default_rng(0).normal(size=(size, dimension)))
         steps = [pj.step, pj.langevin_step]

@@ -30,12 +30,18 @@ def test_blocks_allow_for_a_wide_neuron():
     assert scratch_bytes(lambda s: pj.predict(s, x, neuron), pj.init(KEY, particles)) < 400e6
 
 
-def test_a_batched_neuron_with_many_outputs_forms_no_cube():
-    class Halved(pj.BatchedNeuron):
-        def factors(self, particles, x):
-            return pj.Factors(particles[:, :100] / 2, jax.nn.relu(particles[:, 100:] @ x.T))
+class Halved(pj.BatchedNeuron):
+    def factors(self, particles, x):
+        return pj.Factors(particles[:, :100] / 2, jax.nn.relu(particles[:, 100:] @ x.T))
 
-    risk = pj.Risk(np.zeros((400, 2)), np.zeros((400, 100)), Halved())
+
+def plain(theta, x):
+    return theta[:100] * jax.nn.relu(theta[100:] @ x)
+
+
+@pytest.mark.parametrize("neuron", [Halved(), plain, lambda *args: -plain(*args) / 2])
+def test_a_neuron_with_many_outputs_forms_no_cube(neuron):
+    risk = pj.Risk(np.zeros((400, 2)), np.zeros((400, 100)), neuron)
     state = pj.init(KEY, np.zeros((1000, 102)))
     assert "1000,100,400" not in (text := str(jax.make_jaxpr(pj.langevin_step)(state, risk, HYPER)))
     assert "f32[1000,400]" in text

@@ -44,6 +44,14 @@ def unfactored(theta, x):
     return jnp.sin(theta[:2] + theta[2:5] @ x) * jnp.cos(theta[5] * x[0])
 
 
+def scaled(theta, x):
+    return -plain_outputs(theta, x) / (2 + theta[0] ** 2) * 3
+
+
+def quotient(theta, x):
+    return theta[:2] / (2 + jnp.tanh(theta[3:] @ x))
+
+
 def plain_softmax(theta, x):
     return jax.nn.softmax(theta.reshape(2, 3) @ x)
 
@@ -53,6 +61,8 @@ NEURONS = {
     "plain": (plain, plain, 5),
     "dense outputs": (pj.DenseNeuron(outputs=2), plain_outputs, 6),
     "plain outputs": (plain_outputs, plain_outputs, 6),
+    "scaled": (scaled, scaled, 6),
+    "quotient": (quotient, quotient, 6),
     "unfactored": (unfactored, unfactored, 6),
     "softmax": (pj.softmax_neuron, plain_softmax, 6),
 }

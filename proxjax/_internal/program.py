@@ -20,6 +20,7 @@ from proxjax._internal import hosts
 IGNORED_PARAMETERS = frozenset(
     {"bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun", "out_trees", "rule", "name"}
 )
+LINEAR_IN = {"mul": (0, 1), "div": (0,), "neg": (0,)}  # by the places of their operands
 
 
 class Code:
@@ -92,6 +93,44 @@ def largest_array(program: Program) -> int:
             yield from sizes(inner)
 
     return max(sizes(program.code.jaxpr), default=0)
+
+
+def split_product(program: Program, varying: int) -> tuple[Program, Program] | None:
+    """Two programs whose product is this one, if it has that form: a factor that ignores the last
+    `varying` arguments, and one number that holds all their effect."""
+    jaxpr = program.code.jaxpr
+    if jaxpr.effects or len(jaxpr.outvars) != 1:
+        return None
+    affected, made_by, rest = set(jaxpr.invars[-varying:]), {}, []
+    for equation in jaxpr.eqns:
+        if any(isinstance(v, core.Var) and v in affected for v in equation.invars):
+            affected.update(equation.outvars)
+            made_by.update(dict.fromkeys(equation.outvars, equation))
+        else:
+            rest.append(equation)
+    # Walk back from the result, through operations that are linear in their one affected input.
+    number, tail, found = jaxpr.outvars[0], [], None  # type: ignore[var-annotated]
+    while isinstance(number, core.Var) and (equation := made_by.get(number)):
+        if tail and not number.aval.shape:
+            found = number, tail
+        places = [
+            i for i, v in enumerate(equation.invars) if isinstance(v, core.Var) and v in affected
+        ]
+        if len(places) != 1 or places[0] not in LINEAR_IN.get(equation.primitive.name, ()):
+            break
+        number, tail = equation.invars[places[0]], [equation, *tail]
+    if found is None:
+        return None
+    number, tail = found
+    factor = jaxpr.replace(invars=[number, *jaxpr.invars], eqns=rest + tail)
+    last = next(i for i, equation in enumerate(jaxpr.eqns) if equation is made_by[number])
+    varied = jaxpr.replace(outvars=[number], eqns=jaxpr.eqns[: last + 1])
+    one, name = np.ones((), number.aval.dtype), program.code.name
+    scalar = jax.ShapeDtypeStruct((), one.dtype)
+    return (
+        Program([one, *program.constants], Code(factor, name), program.outputs),
+        Program(program.constants, Code(varied, name), scalar),
+    )
 
 
 def _open(jaxpr: Any) -> Any:

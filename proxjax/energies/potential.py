@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from proxjax._internal import blocks, limits
 from proxjax._internal.functions import Function, hold
-from proxjax._internal.xla import matvec
+from proxjax._internal.xla import matvec, unfused
 from proxjax.energies.base import Summable, Variation
 
 
@@ -69,12 +69,14 @@ def _mean_field(W: Callable[..., Array], particles: Array, weights: Array) -> tu
     def symmetric(a: Array, b: Array) -> Array:  # the only part of W that the energy sees
         return (_scalar("interaction", W, a, b) + _scalar("interaction", W, b, a)) / 2
 
+    columns = unfused(lambda: particles.T)  # the long axis last, or a CPU will not vectorise
+
     def at(theta: Array, smooth: Array, own_value: Array) -> Array:
         # A singular pair is replaced, and not only masked: its derivative would still be NaN.
-        gaps = ((particles[:, k] - theta[k]) ** 2 for k in range(len(theta)))
+        gaps = ((columns[k] - theta[k]) ** 2 for k in range(len(theta)))
         singular = ~smooth & (functools.reduce(jnp.add, gaps) == 0)
-        partners = jnp.where(singular[:, None], _beside(theta)[None], particles)
-        pairs = jax.vmap(jax.value_and_grad(symmetric), (None, 0), (0, 1))
+        partners = jnp.where(singular[None], _beside(theta)[:, None], columns)
+        pairs = jax.vmap(jax.value_and_grad(symmetric), (None, 1), (0, 1))
         values, gradients = pairs(theta, partners)
         terms = jnp.where(singular, own_value, values), jnp.where(singular[None], 0, gradients)
         return jnp.concatenate([terms[0][None], terms[1]]) @ weights

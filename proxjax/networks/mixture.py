@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from proxjax._internal.blocks import length
+from proxjax._internal.program import split_product, trace
 from proxjax._internal.xla import matvec
 from proxjax.networks.neurons import BatchedNeuron, Factors, Neuron
 
@@ -14,14 +15,7 @@ from proxjax.networks.neurons import BatchedNeuron, Factors, Neuron
 def factors(neuron: Neuron, particles: Float[Array, "N p"], x: PyTree) -> Factors:
     """Φ for every particle and row."""
     if not isinstance(neuron, BatchedNeuron):
-
-        def one(theta: Array, row: PyTree) -> Array:
-            if isinstance(value := neuron(theta, row), tuple | dict):
-                raise ValueError(f"neuron must return one array, got a {type(value).__name__}")
-            return jnp.asarray(value, particles.dtype)
-
-        hidden = jax.vmap(jax.vmap(one, (None, 0), -1), (0, None))(particles, x)
-        return Factors(jnp.ones_like(particles[:, 0]), hidden)
+        return _plain_factors(neuron, particles, x)
     scale, hidden = (part.astype(particles.dtype) for part in neuron.factors(particles, x))
     size, rows = len(particles), length(x)
     fits = scale.shape[:1] == (size,) and hidden.shape[:1] + hidden.shape[1:][-1:] == (size, rows)
@@ -31,6 +25,23 @@ def factors(neuron: Neuron, particles: Float[Array, "N p"], x: PyTree) -> Factor
             f"and ({size}, K, {rows}), with or without K; got {scale.shape} and {hidden.shape}"
         )
     return Factors(scale, hidden)
+
+
+def _plain_factors(neuron: Neuron, particles: Array, x: PyTree) -> Factors:
+    """A function that ends in a(θ)·h(θ, x) is split there; any other is all `hidden`."""
+
+    def one(theta: Array, row: PyTree) -> Array:
+        if isinstance(value := neuron(theta, row), tuple | dict):
+            raise ValueError(f"neuron must return one array, got a {type(value).__name__}")
+        return jnp.asarray(value, particles.dtype)
+
+    row = jax.tree.map(lambda a: a[0], x)
+    program = trace(one, particles[0], row)
+    scale, hidden = split_product(program, len(jax.tree.leaves(row))) or (None, program)
+    hiddens = jax.vmap(jax.vmap(hidden.__call__, (None, 0), -1), (0, None))(particles, x)
+    if scale is None:
+        return Factors(jnp.ones_like(particles[:, 0]), hiddens)
+    return Factors(jax.vmap(scale.__call__, (0, None))(particles, row), hiddens)
 
 
 def features(neuron: Neuron, particles: Float[Array, "N p"], x: PyTree) -> Float[Array, "N n *K"]:

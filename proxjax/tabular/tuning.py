@@ -1,11 +1,12 @@
 """Choose the penalty, the bins and the length on held-out training rows."""
 
 import dataclasses
+import itertools
 import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,8 @@ LONG_TABLE, MAX_HELD_OUT = 4096, 10_000  # past so many rows, one held-out fifth
 LONGER, MOST_ROUNDS, WORTHWHILE = 3, 2, 0.97
 BINS_EVIDENCE = 3  # nats by which the bins must help, since they have more room to overfit
 FLAT = 1e-3  # outputs that vary less than this are a constant
-THREADED_ROWS = 2048  # a longer table keeps the cores busy by itself
+MAX_WORK = 3e6  # steps times parameters a neuron, past which a run is not made longer
+THREADED_SIZE = 2**16  # numbers; a larger table keeps the cores busy by itself
 
 
 class Trial(NamedTuple):
@@ -85,30 +87,38 @@ class Search:
         return self.held_out, np.sum([share * trial.outputs for trial, share in self.blend], axis=0)
 
     def attempt(self, plan: Plan) -> Trial:
-        schedule = plan.schedule()
+        return self._attempt_all([plan])[0]
 
-        def fold(number: int) -> tuple[np.ndarray, State]:
-            # Weightless rows, in place of fewer, so that every fit shares one compilation.
-            held, weight = self.folds[number], self.table.weight.copy()
-            weight[held] = 0
-            start, risk = (
-                self.table.start(plan, self.seed + 1 + number),
-                self.table.risk(plan, weight),
+    def _attempt_all(self, plans: list[Plan]) -> list[Trial]:
+        count = len(self.folds)
+        jobs = [(plan, number) for plan in plans for number in range(count)]
+        # A first fit goes alone, or each thread would compile it.
+        alone = not any(trial.plan.n_bins == plans[0].n_bins for trial in self.trials)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            each: Any = pool.map if self.table.x.size <= THREADED_SIZE else map
+            fits = itertools.chain(
+                [self._fit(jobs[0])] if alone else [], each(self._fit, jobs[alone:])
             )
-            state, history = run(start, risk, schedule, plan.n_steps, every=plan.n_steps)
-            found = outputs(state, self.table.x[held], risk.neuron) + self.table.intercept
-            return found if np.asarray(history.converged).all() else found * np.nan, state
+            try:
+                for plan in plans:
+                    parts, clouds = zip(*itertools.islice(fits, count), strict=True)
+                    found = np.concatenate(parts)
+                    self.trials.append(Trial(plan, found, self.held_out.loss(found), list(clouds)))
+                    self.report(plan, f"held-out loss {self.trials[-1].loss:.4g}")
+            finally:  # so that Ctrl-C waits only for those under way
+                pool.shutdown(cancel_futures=True)
+        return self.trials[-len(plans) :]
 
-        compiled = any(trial.plan.n_bins == plan.n_bins for trial in self.trials)
-        if compiled and len(self.table.x) <= THREADED_ROWS:
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                parts = list(pool.map(fold, range(len(self.folds))))
-        else:
-            parts = list(map(fold, range(len(self.folds))))
-        found, clouds = np.concatenate([part[0] for part in parts]), [part[1] for part in parts]
-        self.trials.append(trial := Trial(plan, found, self.held_out.loss(found), clouds))
-        self.report(plan, f"held-out loss {trial.loss:.4g}")
-        return trial
+    def _fit(self, job: tuple[Plan, int]) -> tuple[np.ndarray, State]:
+        """The outputs on one fold, of a network that was trained on the others."""
+        (plan, number), table = job, self.table
+        # Weightless rows, in place of fewer, so that every fit shares one compilation.
+        held, weight = self.folds[number], table.weight.copy()
+        weight[held] = 0
+        start, risk = table.start(plan, self.seed + 1 + number), table.risk(plan, weight)
+        state, history = run(start, risk, plan.schedule(), plan.n_steps, every=plan.n_steps)
+        found = outputs(state, table.x[held], risk.neuron) + table.intercept
+        return found if np.asarray(history.converged).all() else found * np.nan, state
 
     def report(self, plan: Plan, outcome: str) -> None:
         if self.verbose:
@@ -120,18 +130,18 @@ class Search:
     def _best_penalty(self, plan: Plan, penalties: np.ndarray, extend: bool) -> Trial:
         """The best of these, heaviest first; and of more, for as long as it is at an edge."""
 
-        def attempt(penalty: float) -> Trial:
-            return self.attempt(dataclasses.replace(plan, weight_decay=float(penalty)))
+        def penalised(penalty: float) -> Plan:
+            return dataclasses.replace(plan, weight_decay=float(penalty))
 
-        trials = list(map(attempt, penalties))
+        trials = self._attempt_all(list(map(penalised, penalties)))
         while True:
             place = int(np.argmin([trial.loss for trial in trials]))
             penalty = trials[place].plan.weight_decay
             constant = trials[place].outputs.std(axis=0).max() < FLAT  # as heavier ones would be
             if extend and place == len(trials) - 1 and penalty / RATIO >= LEAST_PENALTY:
-                trials.append(attempt(penalty / RATIO))
+                trials.append(self.attempt(penalised(penalty / RATIO)))
             elif extend and place == 0 and not constant and penalty * RATIO <= MOST_PENALTY:
-                trials.insert(0, attempt(penalty * RATIO))
+                trials.insert(0, self.attempt(penalised(penalty * RATIO)))
             else:
                 return trials[place]
 
@@ -141,6 +151,8 @@ class Search:
             if free_penalty and best.plan.weight_decay > PENALTIES[2]:
                 break
             longer = dataclasses.replace(best.plan, n_steps=LONGER * best.plan.n_steps)
+            if longer.n_steps * self.table.neuron(longer).size(self.table.x.shape[1]) > MAX_WORK:
+                break
             trial = self.attempt(longer)
             if free_penalty and trial.loss < best.loss:
                 lighter = dataclasses.replace(longer, weight_decay=longer.weight_decay / RATIO)

@@ -124,15 +124,25 @@ def test_the_search_is_shown_and_goes_past_its_edge(capsys, monkeypatch):
     assert capsys.readouterr().out.count("held-out loss") == len(results)
 
 
-def test_bins_fit_a_staircase_and_intervals_cover():
+def test_bins_resolve_a_column_that_spans_many_decades():
+    exponents = np.random.default_rng(0).uniform(-6, 6, (600, 3))
+    x, y = 10**exponents, np.sin(exponents[:, 0])
+    binned, plain = (
+        ProxLearnRegressor(random_state=0, n_bins=count)
+        .fit(x[:150], y[:150])
+        .score(x[150:], y[150:])
+        for count in (12, 0)
+    )
+    assert 1 - binned < 0.7 * (1 - plain)
+
+
+def test_intervals_cover_and_widen_with_the_noise():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, (3000, 3))
     clean = np.floor(6 * x[:, 0]) % 2 + np.floor(4 * x[:, 1]) % 2
     y = clean + 0.1 * (1 + clean) * rng.standard_t(5, len(x))
     model = ProxLearnRegressor(random_state=0).fit(x[:600], y[:600])
     prediction, deviation = model.predict(x[600:], return_std=True)
-    plain = ProxLearnRegressor(random_state=0, n_bins=0).fit(x[:600], y[:600])
-    assert 1 - model.score(x[600:], clean[600:]) < 0.7 * (1 - plain.score(x[600:], clean[600:]))
     assert 0.85 < np.mean(np.abs(prediction - y[600:]) <= 1.645 * deviation) < 0.95
     assert deviation[clean[600:] == 2].mean() > 1.2 * deviation[clean[600:] == 0].mean()
 

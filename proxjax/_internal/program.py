@@ -109,9 +109,11 @@ def split_product(program: Program, varying: int) -> tuple[Program, Program] | N
         else:
             rest.append(equation)
     # Walk back from the result, through operations that are linear in their one affected input.
-    number, tail, found = jaxpr.outvars[0], [], None  # type: ignore[var-annotated]
+    number: Any = jaxpr.outvars[0]
+    tail: list[Any] = []
+    found: Any = None
     while isinstance(number, core.Var) and (equation := made_by.get(number)):
-        if tail and not number.aval.shape:
+        if tail and getattr(number.aval, "shape", None) == ():
             found = number, tail
         places = [
             i for i, v in enumerate(equation.invars) if isinstance(v, core.Var) and v in affected

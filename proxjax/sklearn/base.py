@@ -150,7 +150,7 @@ class Estimator(BaseEstimator):
             self.n_iter_, chosen = 0, search.choose(plan)
             parts = self._blend(search, chosen)
             bins = table.bins(chosen[-1][0])
-            self._bins, self.cv_results_ = bins and tuple(bins), _results(search)
+            self._bins, self.cv_results_ = bins and tuple(bins), search.results()
         # Plain values only, so that a pickle does not depend on the library's private layout.
         self.particles_, self.weights_ = _joined(parts)
         self.n_iter_ += self.n_steps_
@@ -276,16 +276,6 @@ def _joined(parts: list[Part]) -> Part:
     width = max(cloud.shape[1] for cloud, _ in parts)
     clouds = [np.pad(cloud, ((0, 0), (0, width - cloud.shape[1]))) for cloud, _ in parts]
     return np.concatenate(clouds), np.concatenate([w for _, w in parts], dtype=np.float32)
-
-
-def _results(search: Search) -> dict[str, Any]:
-    """In the layout of `GridSearchCV`'s. A score is minus the held-out loss."""
-    names = ("weight_decay", "n_bins", "n_steps")
-    params = [{name: getattr(trial.plan, name) for name in names} for trial in search.trials]
-    scores = np.array([-trial.loss for trial in search.trials])
-    columns = {f"param_{name}": np.array([row[name] for row in params]) for name in names}
-    ranks = np.argsort(np.argsort(-scores, kind="stable")) + 1
-    return columns | {"params": params, "mean_test_score": scores, "rank_test_score": ranks}
 
 
 def _sample_weight(values: Any, rows: int) -> np.ndarray:

@@ -120,6 +120,15 @@ class Search:
         found = outputs(state, table.x[held], risk.neuron) + table.intercept
         return found if np.asarray(history.converged).all() else found * np.nan, state
 
+    def results(self) -> dict[str, Any]:
+        """The trials, in the layout of `GridSearchCV`'s. A score is minus the held-out loss."""
+        names = ("weight_decay", "n_bins", "n_steps")
+        params = [{name: getattr(trial.plan, name) for name in names} for trial in self.trials]
+        scores = np.array([-trial.loss for trial in self.trials])
+        columns = {f"param_{name}": np.array([row[name] for row in params]) for name in names}
+        ranks = np.argsort(np.argsort(-scores, kind="stable")) + 1
+        return columns | {"params": params, "mean_test_score": scores, "rank_test_score": ranks}
+
     def report(self, plan: Plan, outcome: str) -> None:
         if self.verbose:
             setting = (

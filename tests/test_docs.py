@@ -54,7 +54,8 @@ def test_reference_matches_the_code(suffix):
     section = (ROOT / "docs/api.md").read_text().split(f"## `proxjax{suffix}`")[1].split("\n## ")[0]
     entries = dict(re.findall(r"^\| `(\w+)(?:\((.*?)\))?` \|", section, re.MULTILINE))
     assert entries.keys() == set(module.__all__) - {"deep"}
+    names = {name: getattr(pj, name) for name in pj.__all__} | {"jnp": jnp, "optax": optax}
     for name, arguments in entries.items():
         if arguments:
-            documented = eval(f"lambda {arguments}: 0", vars(pj) | {"jnp": jnp, "optax": optax})
+            documented = eval(f"lambda {arguments}: 0", names)
             assert parameters(documented) == parameters(getattr(module, name)), name

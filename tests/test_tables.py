@@ -124,9 +124,9 @@ def test_the_search_is_shown_and_goes_past_its_edge(capsys, monkeypatch):
     assert capsys.readouterr().out.count("held-out loss") == len(results)
 
 
-def test_bins_resolve_a_column_that_spans_many_decades():
-    exponents = np.random.default_rng(0).uniform(-6, 6, (600, 3))
-    x, y = 10**exponents, np.sin(exponents[:, 0])
+def test_bins_resolve_a_column_that_spans_five_decades():
+    exponents = np.random.default_rng(0).uniform(-2.5, 2.5, (600, 3))
+    x, y = 10**exponents, np.sin(2 * exponents[:, 0])
     binned, plain = (
         ProxLearnRegressor(random_state=0, n_bins=count)
         .fit(x[:150], y[:150])

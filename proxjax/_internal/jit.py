@@ -97,7 +97,7 @@ class _Memo(NamedTuple):
 
     frozen: Frozen
     roots: list[Any]
-    found: list[Any]
+    found: list[Any]  # kept alive, as `marks` holds their identities
     marks: Any
 
 
@@ -147,6 +147,8 @@ backend.register_backend_cache(_memos, "proxjax's traces")  # for `jax.clear_cac
 
 @functools.lru_cache(maxsize=256)
 def _executable(code: Code, settings: tuple) -> Callable[..., list[Any]]:
+    """`settings` only keys the cache: the equations carry them, but their digest does not."""
+
     def evaluate(*arrays: Any) -> list[Any]:
         return code.evaluate(*arrays)
 

@@ -17,6 +17,8 @@ from proxjax._internal.program import trace
 
 T = TypeVar("T")
 
+MAX_CHEAP = 4096  # particles whose pairs should take an accelerator less time than a branch
+
 
 def by_backend(*, cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
     """Chosen when the program is lowered, so that one made for another device is right too."""
@@ -63,6 +65,11 @@ def when_cheap(flag: Bool[Array, ""], compute: Callable[[], T], otherwise: T) ->
         cpu=lambda: when(flag, compute, otherwise),
         accelerator=lambda: select(flag, compute(), otherwise),
     )
+
+
+def when_for(particles: int) -> Callable[..., Any]:
+    """The one of those two that suits a pass over a cloud of this size."""
+    return when_cheap if particles <= MAX_CHEAP else when
 
 
 def unfused(compute: Callable[[], Array]) -> Array:

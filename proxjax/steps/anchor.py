@@ -7,12 +7,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from proxjax._internal import distances, limits
-from proxjax._internal.xla import squared_norms, when, when_cheap
+from proxjax._internal.xla import squared_norms, when_for
 from proxjax.hyper import Hyper
 from proxjax.state import Anchor
 
 RETRY_EVERY = 16  # steps between looks at a cloud that was too crowded to skip
-MAX_CHEAP = 4096  # particles whose pairs take an accelerator less time than a branch
 MARGIN = 0.999  # covers the rounding of the bound itself
 
 
@@ -55,9 +54,7 @@ def can_skip(
     skip = clear(anchor.gap, _farthest(old, anchor.particles))
     # A new anchor costs a pass over all pairs, so a crowded cloud gets one only now and then.
     worth_a_look = clear(anchor.gap, 0) | (step % RETRY_EVERY == 0)
-    return (when_cheap if len(old) <= MAX_CHEAP else when)(
-        ~skip & worth_a_look, renew, (skip, anchor)
-    )
+    return when_for(len(old))(~skip & worth_a_look, renew, (skip, anchor))
 
 
 def _farthest(a: Array, b: Array) -> Array:

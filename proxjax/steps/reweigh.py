@@ -20,7 +20,7 @@ from proxjax.state import State, require_state
 
 LOOK_EVERY, PROBES = 64, 8  # how often a sparse cloud is looked at, and at how many particles
 LEAST_MOVED = 0.02  # of the mass; if less is handed on, the cloud counts as sparse
-MAX_SOLVED = 4096  # particles up to which a narrow ε is used, and an accelerator takes no branch
+MAX_SOLVED = 4096  # particles up to which a narrow ε is used
 LEAST_EPSILON = 0.25  # of the noise's variance; narrower kernels converge slowly, and gain nothing
 LEAST_DENSITY = 1e-12
 
@@ -59,8 +59,7 @@ def _reweigh(state: State, drifted: Array, hyper: Hyper, solver: Any) -> tuple[S
 
     due = ~state.resolved & (state.step % LOOK_EVERY == 0)
     dense = xla.when_cheap(due, lambda: _looks_dense(state, drifted, width), state.resolved)
-    when = xla.when_cheap if size <= MAX_SOLVED else xla.when
-    weights, resolved, report = when(
+    weights, resolved, report = xla.when_for(size)(
         noisy & dense,
         lambda: _hand_on(state, drifted.astype(dtype), width, hyper, solver),
         (state.weights, jnp.array(False), idle()),

@@ -17,7 +17,8 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from proxjax._internal import checks, optimizers
 from proxjax._internal.functions import Function, hold
-from proxjax._internal.jit import compiled
+from proxjax._internal.jit import afresh
+from proxjax._internal.meshes import per_device
 from proxjax.energies.data import Data, Loss
 from proxjax.hyper import Hyper, Solver
 from proxjax.networks.mixture import first_variation, linearise, mix
@@ -110,7 +111,7 @@ def init(layers: Sequence[Any], optimizer: optax.GradientTransformation | None =
 _FROZEN = optax.set_to_zero()
 
 
-@compiled
+@afresh
 def _start_optimizer(trained: list[Any], optimizer: Function) -> tuple[Function, Any, Array]:
     return *optimizers.hold(optimizer.value, trained), optimizers.direction(
         optimizer.value, trained
@@ -133,6 +134,7 @@ class Risk(eqx.Module):
     ) -> None:
         self.data = Data(x, y, loss, sample_weight, batch_size)
 
+    @per_device
     def __call__(self, network: Network, key: PRNGKeyArray) -> tuple[Array, list[Any]]:
         """The risk, and for each layer: (ψ, g) if it is a cloud, or else its gradient."""
         layers = network.layers
@@ -194,7 +196,7 @@ def predict(network: Network, x: PyTree) -> Array:
     return _predict(checks.table("x", x), network)
 
 
-@compiled
+@afresh
 def _predict(x: PyTree, network: Network) -> Array:
     dtype = network.clouds[0].particles.dtype
     return over_lanes(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
-from proxjax._internal import checks
+from proxjax._internal import checks, limits
 
 Range = tuple[Callable[[Any], Any], str]
 POSITIVE: Range = (lambda v: (v > 0) & (v < np.inf), "positive and finite")
@@ -24,6 +25,7 @@ RANGES: dict[str, Range] = {
     "noise_scale": NON_NEGATIVE,
     "friction": NON_NEGATIVE,
 }
+GRID_BYTES = 40  # that `grid` holds at once for each setting and axis
 
 
 def _leaf(name: str, value: Any) -> Any:
@@ -149,6 +151,9 @@ def grid(**axes: Any) -> Hyper:
         if value is not None:
             own = name == "extra"
             lists |= {(own, k): axis(k, v) for k, v in (value if own else {name: value}).items()}
+    size = math.prod(map(len, lists.values()))
+    needs = {f"grid has too many settings, {size:,}": size * (len(lists) + 2) * GRID_BYTES}
+    limits.require_memory(needs, on_host=True)
     indices = np.indices([len(values) for values in lists.values()]).reshape(len(lists), -1)
     columns: dict[bool, dict[str, Any]] = {False: {}, True: {}}
     for ((own, name), values), index in zip(lists.items(), indices, strict=True):

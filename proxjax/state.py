@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from proxjax._internal import checks, optimizers
+from proxjax._internal import checks, limits, optimizers
 from proxjax._internal.functions import Function
-from proxjax._internal.jit import compiled
+from proxjax._internal.jit import afresh, jitted
 from proxjax.domains import Domain
 
 S = TypeVar("S")
@@ -145,7 +145,7 @@ def init(
         domain.fitted(cloud),
         entries,
     )
-    state, direction = _init(cloud, *arguments)
+    state, direction = (_init_plainly if optimizer is None else _init_afresh)(cloud, *arguments)
     if (seen := checks.visible(direction)) is not None and seen < 0:
         raise ValueError(
             "optimizer must keep the gradient's sign, since the step applies -step_size: use "
@@ -154,7 +154,6 @@ def init(
     return state
 
 
-@compiled
 def _init(
     particles: Array,
     key: Array,
@@ -189,6 +188,14 @@ def _init(
     return state, direction
 
 
+_init_plainly, _init_afresh = jitted(_init), afresh(_init)
+
+
+def without_optimizer(state: State) -> State:
+    """For a jitted reading, which would compile again for each new optimiser."""
+    return state.replace(optimizer=None, optimizer_state=None) if state.optimizer else state
+
+
 def clouds_in(tree: Any) -> list[State]:
     """The state itself, or those of a deep network."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, State))
@@ -204,4 +211,7 @@ def over_lanes(function: Callable[[S], Any], state: S) -> Any:
     """`function` of one state, or of each in a batch."""
     if state.step.ndim == 0:  # type: ignore[attr-defined]
         return function(state)
-    return jax.lax.map(lambda lane: over_lanes(function, lane), state)
+    results = jax.lax.map(lambda lane: over_lanes(function, lane), state)
+    remedy = "state has too many lanes for so many rows or points; take some at a time"
+    limits.require_memory({remedy: limits.size_in_bytes(results)})
+    return results

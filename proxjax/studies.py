@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from proxjax._internal import checks
+from proxjax._internal import checks, limits
 from proxjax.hyper import Hyper, ranges
 from proxjax.state import State, StepInfo, init, require_state
 from proxjax.steps.contract import StepFunction
@@ -18,6 +18,8 @@ from proxjax.training.train import train
 from proxjax.trajectory import lanes
 from proxjax.trajectory.history import History
 from proxjax.trajectory.scan import Schedule
+
+SEED_BYTES = 10_000  # that even the smallest state takes, as Python objects
 
 
 class Study(NamedTuple):
@@ -65,6 +67,7 @@ def study(
         options: the rest of `train`'s arguments.
     """
     numbers = range(checks.count("seeds", seeds)) if np.ndim(seeds) == 0 else seeds  # type: ignore
+    limits.require_memory({"seeds are too many": len(numbers) * SEED_BYTES}, on_host=True)  # type: ignore
     chosen = [checks.count("seeds", seed, least=0) for seed in numbers]  # type: ignore[union-attr]
     own = {name: np.atleast_1d(checks.numbers(name, v)) for name, v in (parameters or {}).items()}
     of_grid = _grid_axes(lanes.setting_at(hyper, np.int32(0)) if callable(hyper) else hyper)
@@ -74,8 +77,9 @@ def study(
     axes = {"seed": np.array(chosen)} | of_grid | own
     settings = math.prod(map(len, of_grid.values()))
 
-    starts = [_seeded(start, jax.random.key(seed)) for seed in chosen]
+    starts = [_seeded(start, jax.random.key(chosen[0]))]
     lanes.require_memory(starts[0], math.prod(map(len, axes.values())))
+    starts += [_seeded(start, jax.random.key(seed)) for seed in chosen[1:]]
     shape = (len(chosen), settings, *map(len, own.values()))
     seed_of, setting_of, *value_of = np.indices(shape).reshape(len(shape), -1)
     # The first one's structure: equal optimisers built apart do not compare equal.

@@ -4,13 +4,16 @@ import sys
 from unittest import mock
 
 import chex
+import equinox as eqx
 import jax
 import numpy as np
+import optax
 from jax.experimental import multihost_utils
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import proxjax as pj
+from proxjax import deep
 from proxjax._internal import blocks
 from proxjax._internal.hosts import digest, to_host
 
@@ -23,7 +26,7 @@ if sys.argv[1] == "two_processes":  # before the first array is made
 else:
     jax.config.update("jax_num_cpu_devices", 4)
 
-from helpers import HYPER, KEY, assert_identical, crowd, problem  # noqa: E402
+from helpers import HYPER, KEY, WARM, assert_identical, crowd, lane, problem  # noqa: E402
 
 PARTICLES, WEIGHTS, X, Y = problem(rows=44)
 GRID = pj.grid(beta=[10, 20, 30, 40, 50], step_size=0.05, weight_decay=0.01)
@@ -75,6 +78,51 @@ def one_process(kind):
     lanes = pj.sweep(state, risk, GRID, 5, mesh=mesh if kind == "explicit" else None)
     assert len(lanes[0].particles.sharding.device_set) == 4
     assert_close([to_host(part)[1] for part in outcome(lanes)], list(outcome(expected)))
+
+
+def manual_axes():
+    """Each device takes its own lane, or its own data, inside a default `jax.shard_map`."""
+    blocks.MEMORY_ENTRIES = 20 * 12  # several blocks
+    mesh, own = Mesh(np.reshape(jax.devices(), (2, 2)), ("d", "unused")), PartitionSpec("d")
+    state, risk = plain()
+
+    def by_data(value):
+        start = pj.init(KEY, PARTICLES, optimizer=optax.scale_by_adam())
+        end, history = pj.run(start, pj.Risk(X, value * Y), HYPER, 3, record=lambda s: s.particles)
+        return history.record, pj.predict(end, X)
+
+    def by_setting(value):
+        return outcome(pj.run(*crowd(), pj.Hyper(value, 0.1, 0.05), 3))
+
+    def by_hand(value):
+        start = pj.init(KEY, value * np.tile(PARTICLES, 4))
+        return pj.paper_step(start, crowd()[1], HYPER)[0].weights
+
+    def by_closure(value):  # the start is shared, which must not add up the devices' forces
+        start, flow = crowd()[0], pj.Potential(lambda u: value * u @ u, lambda u, v: value * u @ v)
+        steps = pj.langevin_step, pj.kinetic_step, pj.birth_death_step
+        ends = [pj.run(start, flow, WARM, 2, step_fn=step_fn)[0] for step_fn in steps]
+        readings = pj.free_energy(ends[0], flow, WARM), pj.density(ends[0], [0.0])
+        return [end.particles for end in ends], readings
+
+    def by_targets(value):
+        network = deep.init([eqx.nn.Linear(3, 3, key=KEY), deep.Cloud(state)], optax.sgd(0.1))
+        network, _ = pj.run(network, deep.Risk(X, value * Y), HYPER, 2, step_fn=deep.step)
+        return deep.predict(network, X), pj.paper_step(state, pj.Risk(X, value * Y), HYPER)[0]
+
+    def slope(value):
+        def final(h):
+            return pj.run(state, risk, pj.Hyper(20, h), 3)[1].risk[-1]
+
+        return jax.grad(final)(value / 20)
+
+    values = np.float32([1, 2])
+    for function in by_data, by_setting, by_hand, by_closure, by_targets, slope:
+        mapped = jax.shard_map(
+            lambda value, f=function: jax.tree.map(lambda a: a[None], f(value[0])),
+            mesh=mesh, in_specs=own, out_specs=own,
+        )  # fmt: skip
+        assert_close(lane(jax.jit(mapped)(values), 1), jax.jit(function)(values[1]))
 
 
 def two_processes(port, index, folder):

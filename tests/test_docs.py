@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
@@ -36,11 +36,15 @@ def test_docstring_examples_run(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for target, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+    ):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.+)", path.read_text().lower(), re.MULTILINE)
+            headings = re.findall(
+                r"^#+ (.+)", path.read_text(encoding="utf-8").lower(), re.MULTILINE
+            )
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
@@ -51,7 +55,12 @@ def parameters(function):
 @pytest.mark.parametrize("suffix", ["", ".deep", ".plot", ".sklearn", ".experiments"])
 def test_reference_matches_the_code(suffix):
     module = importlib.import_module(f"proxjax{suffix}")
-    section = (ROOT / "docs/api.md").read_text().split(f"## `proxjax{suffix}`")[1].split("\n## ")[0]
+    section = (
+        (ROOT / "docs/api.md")
+        .read_text(encoding="utf-8")
+        .split(f"## `proxjax{suffix}`")[1]
+        .split("\n## ")[0]
+    )
     entries = dict(re.findall(r"^\| `(\w+)(?:\((.*?)\))?` \|", section, re.MULTILINE))
     assert entries.keys() == set(module.__all__) - {"deep"}
     names = {name: getattr(pj, name) for name in pj.__all__} | {"jnp": jnp, "optax": optax}

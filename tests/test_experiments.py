@@ -3,6 +3,7 @@ import functools
 import hashlib
 import http.server
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -15,7 +16,7 @@ from scipy.io import savemat
 from sklearn.datasets import load_breast_cancer
 
 import proxjax as pj
-from proxjax.experiments import EXPERIMENTS, DataError, Plan, cli, datasets, run_experiment
+from proxjax.experiments import EXPERIMENTS, DataError, Plan, cache, cli, datasets, run_experiment
 
 OPTIMISED = True
 
@@ -51,7 +52,7 @@ def server(tmp_path, monkeypatch):
 
 
 def test_data_downloads_once_and_heals(server, folder):
-    (folder / "banana.mat").write_text("corrupt")
+    (folder / "banana.mat").write_text("corrupt", encoding="utf-8")
     x, y = datasets.banana()
     np.testing.assert_array_equal(np.column_stack([y, x]), made_up(40, 2)[:, 1:])
     server.unlink()
@@ -59,15 +60,15 @@ def test_data_downloads_once_and_heals(server, folder):
 
 
 def test_a_failed_download_says_which_file_goes_where(server, folder):
-    server.write_text("corrupt")
+    server.write_text("corrupt", encoding="utf-8")
     with pytest.raises(DataError, match="is missing.*wrong checksum") as caught:
         datasets.banana()
     assert str(folder / "banana.mat") in str(caught.value)
     server.unlink()
-    (folder / "banana.mat").write_text("mine")
+    (folder / "banana.mat").write_text("mine", encoding="utf-8")
     with pytest.raises(DataError, match="is corrupt.*failed"):
         datasets.banana()
-    assert (folder / "banana.mat").read_text() == "mine"
+    assert (folder / "banana.mat").read_text(encoding="utf-8") == "mine"
 
 
 def command(capsys, *arguments):
@@ -155,19 +156,45 @@ def test_out_never_drops_results(capsys, tmp_path):
         ["wdbc", "--paper", "--beta", 0.05, "--steps", 2, "--out"],
         tmp_path / "results.json",
     )
-    path.write_text(theirs := '[{"mine": 1}]')
+    path.write_text(theirs := '[{"mine": 1}]', encoding="utf-8")
     assert cli.main(["run", *map(str, job), str(tmp_path)]) == 1
     assert "results.json is not from a run" in capsys.readouterr().err
-    assert path.read_text() == theirs
+    assert path.read_text(encoding="utf-8") == theirs
     path.unlink()
     three = command(capsys, *job, tmp_path, "--repeats", 3)
     assert command(capsys, *job, tmp_path) == three[:1]
-    assert json.loads(path.read_text()) == three
+    assert json.loads(path.read_text(encoding="utf-8")) == three
 
 
 def test_a_beta_beyond_float32_spoils_no_other(capsys):
     scores = command(capsys, "wdbc", "--beta", 1e40, 1e4)
     assert min(score["weighted"] for score in scores) > 0.95
+
+
+def test_a_damaged_compilation_is_written_again(tmp_path):
+    def complaints():
+        job = [sys.executable, "-m", "proxjax", "run", "wdbc", "--paper", "--steps", "1"]
+        return subprocess.run([*job, "--beta", "1"], check=True, capture_output=True).stderr
+
+    complaints()
+    entry = max((tmp_path / "compiled").iterdir(), key=os.path.getsize)
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert complaints() == b""
+    assert entry.stat().st_size > 100
+
+
+def test_the_cache_keeps_only_its_newest_entries(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(cache.platformdirs, "user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr(cache, "MAX_BYTES", 25)
+    cache.enable()  # before there is a folder
+    (folder := tmp_path / "compiled").mkdir()
+    for name, written in ("a", 3), ("b", 1), ("c", 2):
+        (folder / name).write_bytes(bytes(10))
+        os.utime(folder / name, (written, written))
+    os.environ.clear()
+    cache.enable()
+    assert sorted(os.listdir(folder)) == ["a", "c"]
 
 
 def test_help_imports_no_jax():

@@ -1,8 +1,10 @@
-"""Functions are values: what they hold is read afresh, traced, and no cause to recompile."""
+"""To a whole job, functions are values: what they hold is read afresh, and compiles nothing."""
 
 import dataclasses
 import functools
+import gc
 import types
+import weakref
 
 import equinox as eqx
 import jax
@@ -86,7 +88,7 @@ class Settings:
         return self.stiffness
 
 
-def holders(monkeypatch):
+def holders(monkeypatch, path):
     """Ways to read a number from outside, each with the way to change it."""
     cell, table, array, large = 1.0, {"a": [1.0]}, np.ones(1), np.ones(10**5)
     space, module, settings = types.SimpleNamespace(a=1.0), types.ModuleType("config"), Settings()
@@ -96,6 +98,19 @@ def holders(monkeypatch):
         nonlocal cell
         cell = value
 
+    @functools.lru_cache
+    def cached():
+        return cell
+
+    def edited():
+        return 1.0
+
+    def edit(value):  # as IPython's autoreload does
+        edited.__code__ = eval(f"lambda: {value}").__code__
+
+    yield cached, lambda value: (set_cell(value), cached.cache_clear())
+    yield edited, edit
+    yield lambda: float(np.loadtxt(path)), lambda value: np.savetxt(path, [value])
     yield lambda: cell, set_cell
     yield global_stiffness, functools.partial(monkeypatch.setitem, globals(), "STIFFNESS")
     yield lambda: table["a"][0], functools.partial(table["a"].__setitem__, 0)
@@ -106,19 +121,116 @@ def holders(monkeypatch):
     yield lambda: settings.value, functools.partial(monkeypatch.setattr, Settings, "stiffness")
 
 
-def test_every_driver_reads_the_values_of_now(monkeypatch):
-    grid = pj.grid(beta=[np.inf], step_size=0.5)
-    for read, write in holders(monkeypatch):
-        energy = pj.Potential(lambda u, read=read: read() * u @ u / 2)
-        for value in 1.0, 3.0:
-            write(value)
-            for state, _ in (
-                pj.step(start(), energy, STILL),
-                pj.run(start(), energy, STILL, 1),
-                pj.sweep(start(), energy, grid, 1),
-                pj.train(start(), energy, STILL, 1),
-            ):
-                assert (np.asarray(state.particles) == 1 - value / 2).all()
+@pytest.mark.parametrize("holder", range(11))
+def test_a_run_reads_the_values_of_now(monkeypatch, tmp_path, holder):
+    read, write = list(holders(monkeypatch, tmp_path / "stiffness"))[holder]
+    energy = pj.Potential(lambda u: read() * u @ u / 2)
+    for value in 1.0, 3.0:
+        write(value)
+        state, _ = pj.run(start(), energy, STILL, 1, step_fn=pj.langevin_step)
+        assert (np.asarray(state.particles) == 1 - value / 2).all()
+
+
+def test_every_driver_reads_the_values_of_now():
+    energy = pj.Potential(lambda u: value * u @ u / 2)
+
+    def calls_a_jitted_step(*args):
+        return pj.langevin_step(*args)
+
+    options = {"step_fn": calls_a_jitted_step}
+    for value in 1.0, 3.0:
+        pj.langevin_step(start(), energy, STILL)  # which JAX now remembers
+        for state in (
+            pj.run(start(), energy, STILL, 1, **options)[0],
+            pj.sweep(start(), energy, pj.grid(beta=[np.inf], step_size=0.5), 1, **options)[0],
+            pj.train(start(), energy, STILL, 1, **options)[0],
+            pj.study(start(), lambda a: energy, STILL, 1, parameters={"a": [0]}, **options).state,
+            jax.jit(lambda: pj.run(start(), energy, STILL, 1, **options)[0])(),
+        ):
+            assert (np.asarray(state.particles) == 1 - value / 2).all()
+
+
+def test_an_edit_of_an_operator_is_seen():
+    def V(u):
+        return jnp.sum(u - 3)
+
+    energy = pj.Potential(V)
+    assert pj.run(start(), energy, STILL, 1)[1].risk[0] == -4
+    V.__code__ = (lambda u: jnp.sum(u + 3)).__code__
+    assert pj.run(start(), energy, STILL, 1)[1].risk[0] == 8
+
+
+def with_slope(slope, kind):
+    """The identity, whose derivative is said to be `slope`."""
+    function = kind(lambda z: z)
+    if kind is jax.custom_jvp:
+        function.defjvp(lambda z, dz: (z[0], slope * dz[0]))
+    else:
+        function.defvjp(lambda z: (z, None), lambda _, dz: (slope * dz,))
+    return function
+
+
+@pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])
+def test_functions_that_differ_only_in_their_derivatives(kind):
+    def predicted(a, f):
+        cloud = pj.init(KEY, jnp.full((1, 1), a))
+        return pj.predict(cloud, np.ones((1, 1)), lambda theta, x: f(theta @ x))[0]
+
+    def recorded(a, f):
+        job = pj.init(KEY, jnp.full((1, 1), a)), pj.Potential(lambda u: 0.0), STILL, 1
+        history = pj.run(*job, step_fn=pj.langevin_step, record=lambda s: f(s.particles[0, 0]))[1]
+        return history.record[0]
+
+    for reading in predicted, recorded:
+        for slope in 1, 5:
+            assert reading(2.0, with_slope(slope, kind)) == 2
+            assert jax.grad(reading)(2.0, with_slope(slope, kind)) == slope
+
+
+@dataclasses.dataclass(repr=False)
+class Model:
+    level: float
+
+    def predict(self, _):
+        return np.float32(self.level)
+
+    def __hash__(self):
+        return id(self)
+
+
+def test_a_callback_is_this_runs_own():
+    for model in Model(1), Model(5):
+
+        def record(state, model=model):
+            return jax.pure_callback(model.predict, jax.ShapeDtypeStruct((), "float32"), state.mass)
+
+        job = start(), pj.Potential(jnp.sum), STILL, 1
+        assert pj.run(*job, step_fn=pj.langevin_step, record=record)[1].record[0] == model.level
+
+
+def test_programs_that_only_look_alike_are_kept_apart():
+    cloud, one = pj.init(KEY, np.ones((1, 1))), np.ones((1, 1))
+    for name, value in ("a", 2), ("b", 3):  # the same equations, on another argument
+        rows = {"a": 2 * one, "b": 3 * one}
+        assert pj.predict(cloud, rows, lambda theta, x, name=name: theta @ x[name])[0] == value
+    for value in 2, 3:  # an array deep inside a constant of the program
+        table = np.zeros(10**5, np.float32)
+        table[54_321] = value
+        neuron = jax.jit(lambda theta, x, table=table: jnp.max(theta[0] * table))
+        assert pj.predict(cloud, one, neuron)[0] == value
+
+
+def test_a_finished_run_keeps_nothing_of_its_functions():
+    def go(value):
+        table = jnp.full(1000, value)
+        pj.run(
+            start(), pj.Potential(lambda u: table.mean() * u @ u + table @ (table * u[0])), STILL, 1
+        )
+        return weakref.ref(table)
+
+    tables = [go(value) for value in (1.0, 2.0, 3.0)]
+    gc.collect()
+    assert [table() for table in tables] == [None] * 3
 
 
 def test_every_kind_of_function_is_read_afresh():
@@ -160,6 +272,8 @@ def test_equal_lambdas_and_other_lengths_do_not_recompile():
         state = pj.init(KEY, np.ones((4, 2)), optimizer=optax.ema(0.5))
         energy = pj.Potential(lambda u: u @ u, lambda u, v: jnp.cos(u @ v))
         pj.run(state, energy, lambda k: pj.Hyper(1 + k, 0.1), steps, record=lambda s: s.mass)
+        pj.sweep(state, energy, pj.grid(beta=[1, 2], step_size=0.1), steps)
+        pj.predict(state, np.ones((3, 2)), lambda theta, x: theta @ x)
 
     go(3)
     with compilations() as seen:

@@ -103,7 +103,7 @@ def test_imports_point_one_way():
     root = Path(pj.__file__).parent
     for path in root.rglob("*.py"):
         own = path.relative_to(root).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("proxjax"):
                 for other in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
                     assert other == own or rank[other] < rank[own], (path.name, other)

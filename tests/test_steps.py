@@ -14,7 +14,9 @@ import proxjax as pj
 from proxjax._internal import blocks
 
 # Inputs, and what the code of Teter, Nodozi and Halder computes from them in float64, noise off.
-AUTHORS = json.loads((Path(__file__).parent / "fixtures/authors_steps.json").read_text())
+AUTHORS = json.loads(
+    (Path(__file__).parent / "fixtures/authors_steps.json").read_text(encoding="utf-8")
+)
 
 
 @pytest.mark.parametrize("case", AUTHORS, ids=lambda case: f"{case['neuron']}-{case['beta']}")

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import io
 import json
@@ -6,6 +7,7 @@ import re
 import shutil
 import sys
 import threading
+import time
 from pathlib import Path
 
 import chex
@@ -83,6 +85,48 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
     assert_identical(pj.train(*setup(), HYPER, 20, checkpoint=path), pj.train(*setup(), HYPER, 20))
 
 
+def test_a_path_may_start_at_home_or_be_a_link(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    pj.train(*setup(), HYPER, 5, checkpoint="~/a.npz")
+    assert os.listdir() == ["home"]
+    Path("link").symlink_to("home/a.npz")
+    pj.train(*setup(), HYPER, 8, checkpoint="link")
+    assert Path("link").is_symlink()
+    assert pj.load("~/a.npz")[0].step == 8
+
+
+def test_a_run_that_aimed_further_resumes_with_its_own_windows(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        interrupt_after(patch, 1)
+        with pytest.raises(KeyboardInterrupt):
+            pj.train(*setup(), HYPER, 10**9, checkpoint=tmp_path / "run")
+    total = int(pj.load(tmp_path / "run")[0].step) + 1000
+    resumed = pj.train(*setup(), HYPER, total, checkpoint=tmp_path / "run")
+    assert_identical(resumed, pj.train(*setup(), HYPER, total, every=2**21))
+
+
+@pytest.mark.parametrize("refusals", [4, np.inf])
+def test_a_reader_that_holds_the_file_does_not_end_the_run(tmp_path, monkeypatch, refusals):
+    path, replace, attempts = tmp_path / "run", Path.replace, []
+
+    def as_on_windows(partial, target):
+        attempts.append(target)
+        if len(attempts) <= refusals:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        replace(partial, target)
+
+    pj.train(*setup(), HYPER, 5, checkpoint=path)
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    stuck = refusals == np.inf
+    with pytest.warns(RuntimeWarning, match="earlier step") if stuck else contextlib.nullcontext():
+        assert pj.train(*setup(), HYPER, 20, checkpoint=path)[0].step == 20
+    assert pj.load(path)[0].step == (5 if stuck else 20)
+    assert list(tmp_path.iterdir()) == [path]
+
+
 def sine_neuron(theta, x):
     return theta[0] * jnp.sin(theta[2:] @ x + theta[1])
 
@@ -147,7 +191,14 @@ def test_a_damaged_file_is_refused_and_kept(tmp_path, damage):
     assert path.read_bytes() == before
 
 
-# The format-1 files are ten steps by release 0.1.0. Never write them again.
+# The files of formats 1 and 2 are ten steps by releases 0.1.0 and 0.2.0. Never write them again.
+def assert_holds_all_of(path, loaded):
+    with np.load(path) as raw:
+        saved = [raw[entry] for entry in raw if entry.startswith(("state/", "history/"))]
+    leaves = jax.tree.leaves(loaded)
+    assert all(any(np.array_equal(array, leaf) for leaf in leaves) for array in saved)
+
+
 def first_network():
     return deep.init([eqx.nn.Linear(3, 3, key=KEY), deep.Cloud(setup()[0])], optax.adam(0.01))
 
@@ -160,10 +211,7 @@ def test_format_1_opens_whole_and_says_how_to_go_on_where_the_step_has_changed(t
     start, energy, step_fn = job
     path = shutil.copy(FIXTURES / name, tmp_path)
     state, history = pj.load(path, start if "deep" in name else None)
-    with np.load(path) as raw:
-        saved = [raw[entry] for entry in raw if entry.startswith(("state/", "history/"))]
-    leaves = jax.tree.leaves((state, history))
-    assert all(any(np.array_equal(array, leaf) for leaf in leaves) for array in saved)
+    assert_holds_all_of(path, (state, history))
     assert (state.step, history.step.tolist()) == (10, list(range(1, 11)))
     with pytest.raises(pj.CheckpointError, match="go on from its state.*load"):
         pj.train(start, energy, HYPER, 20, step_fn=step_fn, checkpoint=path)
@@ -187,6 +235,28 @@ def test_format_1_resumes_where_the_step_is_unchanged(tmp_path, name):
     np.testing.assert_allclose(resumed[1].risk, pj.train(*job, 20, **options)[1].risk, rtol=1e-4)
 
 
+def test_format_2_opens_whole_and_resumes(tmp_path):
+    for name, job, options in [
+        ("format-2.npz", (*crowd(), WARM), {"record": pj.effective_sample_size}),
+        ("format-2-kinetic.npz", (*setup(), HYPER), {"step_fn": pj.kinetic_step}),
+    ]:
+        path = shutil.copy(FIXTURES / name, tmp_path)
+        saved = pj.load(path)
+        assert_holds_all_of(path, saved)
+        with pytest.raises(pj.CheckpointError, match="beta differs"):
+            pj.train(*job[:2], job[2].replace(beta=3), 20, checkpoint=path, **options)
+        resumed = pj.train(*job, 20, checkpoint=path, **options)
+        assert_identical(resumed[1].risk[:10], saved[1].risk)
+        chex.assert_trees_all_close(resumed, pj.train(*job, 20, **options), atol=1e-5)
+
+
+def test_a_solver_that_gave_up_in_format_2_goes_on(tmp_path):
+    path = shutil.copy(FIXTURES / "format-2-gave-up.npz", tmp_path)
+    assert pj.load(path)[0].step.tolist() == [10, 6]
+    options = {"step_fn": pj.paper_step, "every": 2, "checkpoint": path}
+    assert pj.train(*setup(), narrowing_in_one_lane, 12, **options)[0].step.tolist() == [12, 12]
+
+
 def resampling(rate):
     def step(state, energy, hyper, solver):
         state, info = pj.langevin_step(state, energy, hyper)
@@ -208,8 +278,30 @@ def one_target(value):
     return {"energy": lambda *args: risk(*args)}
 
 
+def swapped(value, convert=float):
+    a, b = map(convert, (1, 2) if value == 7 else (2, 1))
+
+    def step(state, energy, hyper, solver):
+        state, info = pj.langevin_step(state, energy, hyper)
+        late = jnp.tanh(a * state.particles) / b
+        return state.replace(particles=jnp.where(state.step > 5, late, state.particles)), info
+
+    return {"step_fn": step}
+
+
+def swapped_arrays(value):
+    return swapped(value, lambda number: np.full((1, 5), number, np.float32))
+
+
+def under_jit(value):
+    table = np.where(np.arange(1000) == 500, value, 0).astype(np.float32)
+    return {"record": jax.jit(lambda state: jnp.asarray(table)[state.step])}
+
+
 @pytest.mark.parametrize("upgraded", [False, True])
-@pytest.mark.parametrize("variant", [resampling, slowing, one_target])
+@pytest.mark.parametrize(
+    "variant", [resampling, slowing, one_target, swapped, swapped_arrays, under_jit]
+)
 def test_a_change_that_shows_late_is_refused(tmp_path, monkeypatch, variant, upgraded):
     def train(value, steps):
         arguments = dict(zip(["state", "energy"], setup(), strict=True)) | variant(value)
@@ -221,6 +313,17 @@ def test_a_change_that_shows_late_is_refused(tmp_path, monkeypatch, variant, upg
     with pytest.raises(pj.CheckpointError, match="another run"):
         train(8, 30)
     assert train(7, 30)[0].step == 30
+
+
+def test_only_code_counts_as_another_release(tmp_path, monkeypatch):
+    source = tmp_path / "training/identity.py"
+    source.parent.mkdir()
+    monkeypatch.setattr(identity, "__file__", source)
+    digests = []
+    for text in "x = 1", '"""β."""\n\nx = 1  # why\n', "x = 2":
+        source.write_text(text, encoding="utf-8")
+        digests.append(identity._source_digest.__wrapped__())
+    assert digests[0] == digests[1] != digests[2]
 
 
 def test_a_change_of_operation_that_shows_late_is_refused(tmp_path):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from proxjax._internal.jit import mesh_of
+from proxjax._internal.meshes import mesh_of, zeros
 from proxjax._internal.program import largest_array, trace
 from proxjax._internal.xla import on_cpu
 
@@ -64,7 +64,7 @@ def sum_rows(
         firsts = jnp.arange(0, len(weights), size)
         program = trace(one_block, firsts[0])  # once, for the shapes and for the loop
         term = jax.checkpoint(program.__call__)
-        start = jax.tree.map(lambda a: jnp.full_like(a, zero), program.outputs)
+        start = jax.tree.map(lambda a: zeros(a) + zero, program.outputs)
         return lax.scan(lambda sums, i: (jax.tree.map(add, sums, term(i)), None), start, firsts)[0]
 
     total = jax.nn.logsumexp if log else jnp.sum
@@ -87,7 +87,7 @@ def map_rows(function: Callable[[Any], Array], rows: PyTree, width: int) -> Arra
             part = jax.checkpoint(program.__call__)(block)
             return lax.dynamic_update_slice_in_dim(results, part, start, 0), None
 
-        blank = jnp.zeros((total, *program.outputs.shape[1:]), program.outputs.dtype)
+        blank = zeros(program.outputs, (total, *program.outputs.shape[1:]))
         return lax.scan(fill, blank, jnp.arange(0, total, size, jnp.int32))[0]
 
     return _by_shard(shard, (rows,), _flatten)

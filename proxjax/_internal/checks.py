@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from proxjax._internal.hosts import is_key, is_local
 
 MAX_ROUNDING = 0.01  # of a column's range, that a narrower dtype may lose
+RAW_KEYS: dict[Any, str] = {(2,): "threefry2x32", (4,): "rbg"}  # generators, by their keys' shapes
 
 
 def visible(value: Any) -> np.ndarray | None:
@@ -161,8 +162,9 @@ def lost_digits(name: str, array: Any, dtype: Any) -> str | None:
 def key(value: Any) -> PRNGKeyArray:
     """One typed key, from a key of either style."""
     dtype, shape = getattr(value, "dtype", None), getattr(value, "shape", None)
-    if dtype == jnp.uint32 and shape == (2,):
-        return jax.random.wrap_key_data(value)
+    if dtype == jnp.uint32 and shape in RAW_KEYS:
+        is_default = shape == jax.random.PRNGKey(0).shape
+        return jax.random.wrap_key_data(value, impl=None if is_default else RAW_KEYS[shape])
     if shape != () or not is_key(value):
         raise TypeError(f"key must be one JAX key, such as jax.random.key(0), got {value!r}")
     return value

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from proxjax._internal import blocks
+from proxjax._internal.meshes import vary
 from proxjax._internal.xla import squared_norms, unfused
 
 FEW_COORDINATES = 4  # up to here, differences fuse into one pass and are as fast as a product
@@ -29,7 +30,8 @@ def by_differences(a: Float[Array, "M p"], b: Float[Array, "N p"]) -> Float[Arra
 
     if a.shape[1] <= GROUP:
         return part(a.T, unfused(lambda: b.T))
-    zeros, groups = jnp.zeros((len(a), len(b)), a.dtype), (grouped(a), unfused(lambda: grouped(b)))
+    groups = grouped(a), unfused(lambda: grouped(b))
+    zeros = vary(jnp.zeros((len(a), len(b)), a.dtype), groups)
     return lax.scan(lambda total, group: (total + part(*group), None), zeros, groups)[0]
 
 

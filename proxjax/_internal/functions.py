@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 ARRAYS = (jax.Array, np.ndarray, np.generic)
+TRACED = (*ARRAYS, float)  # what is not static in the arguments of a compiled function
 
 
 class Static:
@@ -68,6 +69,17 @@ class Function:
     @classmethod
     def tree_unflatten(cls, skeleton: tuple, arrays: Any) -> "Function":
         return cls(arrays, skeleton)
+
+
+def find(kind: type, tree: Any) -> list[Any]:
+    """The nodes of this type in a pytree, and in those that its functions are."""
+    found = []
+    for node in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind | Function)):
+        if isinstance(node, kind):
+            found.append(node)
+        elif isinstance(node, Function):
+            found += find(kind, node.value)
+    return found
 
 
 def hold(name: str, function: Any, arguments: str) -> Function:

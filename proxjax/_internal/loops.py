@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from proxjax._internal.derivatives import differentiated_as
+from proxjax._internal.meshes import zeros
 from proxjax._internal.program import Program
 from proxjax._internal.xla import by_backend, hidden
 
@@ -35,6 +36,8 @@ def windows(step: Program, close: Program, carry: Any, count: int, every: int) -
 
     if count == 0:
         return carry, _blank(close, 0)
+    if step.holds_refs() or close.holds_refs():  # JAX transforms those only in plain scans
+        return _fixed_windows(step, close, carry, count, every)
     return differentiated_as(reversible, lowered, same_value=True)(step, close, carry)
 
 
@@ -108,4 +111,4 @@ def _nested_scan(body: Callable[[Any, Array], Any], carry: Any, length: int) -> 
 
 
 def _blank(close: Program, room: int) -> Any:
-    return jax.tree.map(lambda a: jnp.zeros((room, *a.shape), a.dtype), close.outputs[1])
+    return jax.tree.map(lambda a: zeros(a, (room, *a.shape)), close.outputs[1])

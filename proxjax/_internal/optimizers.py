@@ -1,4 +1,4 @@
-"""Apply any optax transformation, differentiably, and tell which way it points."""
+"""Apply an optax transformation, differentiably, and tell which way it points."""
 
 import functools
 from typing import Any
@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 
 from proxjax._internal.derivatives import differentiated_as
 from proxjax._internal.functions import Function
+from proxjax._internal.meshes import vary
 from proxjax._internal.program import Program, trace
 
 LEAST_GRADIENT = 1e-15  # its square is still a normal float32
@@ -28,8 +29,15 @@ def hold(optimizer: Any, parameters: PyTree) -> tuple[Function, Any]:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax transformation, got {optimizer!r}")
     state = optimizer.init(parameters)
-    program = trace(optimizer.update, parameters, state, parameters)
-    return Function.of(_Traced(program) if program.holds_tracers() else optimizer), state
+    try:
+        program = trace(optimizer.update, parameters, state, parameters)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            "optimizer must work from (gradient, state, parameters) alone, with no extra "
+            f"arguments such as the loss's value; it said: {error}"
+        ) from error
+    traced = any(isinstance(constant, jax.core.Tracer) for constant in program.constants)
+    return Function.of(_Traced(program) if traced else optimizer), state
 
 
 def update(optimizer: Function, gradient: PyTree, state: Any, parameters: PyTree) -> Any:
@@ -46,6 +54,8 @@ def update(optimizer: Function, gradient: PyTree, state: Any, parameters: PyTree
         return program(jax.tree.map(nudge, gradient), *rest)
 
     program = trace(optimizer.value.update, gradient, state, parameters)
+    if program.holds_refs():  # which a custom derivative cannot
+        return program(gradient, state, parameters)
     apply = differentiated_as(nudged, Program.__call__, same_value=False)
     return apply(program, gradient, state, parameters)
 
@@ -68,4 +78,5 @@ def direction(optimizer: Any, parameters: PyTree) -> Array:
         return (carry[0] < MAX_WARM_UP) & (carry[1] == 0)
 
     first = (optimizer.init(ones),) * 2
-    return lax.while_loop(silent, step, (jnp.int32(0), jnp.float32(0), first))[1]
+    start = (jnp.int32(0), jnp.float32(0), first)
+    return lax.while_loop(silent, step, vary(start, trace(step, start).outputs))[1]

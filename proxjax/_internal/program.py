@@ -1,104 +1,133 @@
 """A traced function as a value: its equations, and the arrays that it closed over.
 
-This is the only file that reads JAX's intermediate language.
+This is the only file that reads JAX's intermediate language, or uses `jax.extend`.
 """
 
-import functools
-import hashlib
 import math
-import re
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
+from jax.interpreters.partial_eval import dce_jaxpr
 
-from proxjax._internal import hosts
-
-# Derivative and batching rules that have not been traced, and labels.
-IGNORED_PARAMETERS = frozenset(
-    {"bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun", "out_trees", "rule", "name"}
-)
 LINEAR_IN = {"mul": (0, 1), "div": (0,), "neg": (0,)}  # by the places of their operands
-
-
-class Code:
-    """Equations with no constants of their own. Two are equal if they compute the same."""
-
-    def __init__(self, jaxpr: Any, name: str) -> None:
-        self.jaxpr, self.name = jaxpr, name
-
-    @functools.cached_property
-    def digest(self) -> str:
-        return _digest(self.jaxpr, portable=False, known={})
-
-    def portable_digest(self) -> str:
-        """A digest that holds from one process to the next, while the libraries stay the same."""
-        return _digest(self.jaxpr, portable=True, known={})
-
-    def __hash__(self) -> int:
-        return hash(self.digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Code) and self.digest == other.digest
-
-    def evaluate(self, *arrays: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(self.jaxpr, (), *arrays)
+OUR_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+JAX_FOLDER = f"{Path(jax.__file__).parent}{os.sep}"
 
 
 @jax.tree_util.register_pytree_node_class
 class Program:
     """What `trace` returns. Call it as the function, on arguments of the same shapes."""
 
-    def __init__(self, constants: Any, code: Code, outputs: Any) -> None:
-        self.constants, self.code = constants, code
+    def __init__(self, constants: Any, jaxpr: Any, outputs: Any) -> None:
+        self.constants, self.jaxpr = constants, jaxpr  # which takes them as its first arguments
         self.outputs = outputs  # the shapes of the result
 
     def __call__(self, *args: Any) -> Any:
-        results = self.code.evaluate(*self.constants, *jax.tree.leaves(args))
+        results = evaluator(self)(*self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
 
-    def holds_tracers(self) -> bool:
-        return any(isinstance(constant, jax.core.Tracer) for constant in self.constants)
+    def holds_refs(self) -> bool:
+        return any(isinstance(constant, jax.Ref) for constant in self.constants)
 
     def tree_flatten(self) -> tuple[Any, tuple]:
         shapes, structure = jax.tree.flatten(self.outputs)
-        return self.constants, (self.code, tuple(shapes), structure)
+        return self.constants, (self.jaxpr, tuple(shapes), structure)
 
     @classmethod
     def tree_unflatten(cls, static: tuple, constants: Any) -> "Program":
-        code, shapes, structure = static
-        return cls(constants, code, structure.unflatten(shapes))
+        jaxpr, shapes, structure = static
+        return cls(constants, jaxpr, structure.unflatten(shapes))
 
 
-def trace(function: Callable[..., Any], *args: Any, name: str = "traced") -> Program:
+def trace(function: Callable[..., Any], *args: Any) -> Program:
     """Trace it afresh, with the values that it reads now."""
     # JAX caches traces by the function's identity, so give it one that it has not seen.
-    closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    jaxpr = _open(closed)
+    with jax.disable_jit(False):
+        closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    # Up to jax 0.10 a jaxpr with constants is a wrapper; later the two are one class.
+    jaxpr = closed if isinstance(closed, core.Jaxpr) else closed.jaxpr
     jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
     # Copied, as the owner may write to a NumPy array later.
-    constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
-    return Program(constants, Code(jaxpr, name), outputs)
+    on_device = jax.Array | jax.Ref | jax.core.Tracer
+    constants = [c if isinstance(c, on_device) else np.array(c) for c in closed.consts]
+    return Program(constants, jaxpr, outputs)
+
+
+def evaluator(program: Program) -> Callable[..., list[Any]]:
+    """A function of the constants and the arguments, which does not keep the constants alive."""
+    jaxpr = program.jaxpr
+    return lambda *arrays: jax.core.eval_jaxpr(jaxpr, (), *arrays)
+
+
+current_trace = core.get_opaque_trace_state
+
+
+def is_eager() -> bool:
+    """Whether this call is outside every `jit`, `vmap`, `grad` and `shard_map`."""
+    here = current_trace()
+    with jax.core.eval_context():
+        return here == current_trace()
 
 
 def largest_array(program: Program) -> int:
     """How many numbers the largest intermediate result holds."""
+    results = (v for jaxpr in _within(program.jaxpr) for e in jaxpr.eqns for v in e.outvars)
+    return max((math.prod(getattr(v.aval, "shape", ())) for v in results), default=0)
 
-    def sizes(jaxpr: Any) -> Iterator[int]:
+
+def embedded_arrays(program: Program) -> Iterator[Any]:
+    """Those that lie within the equations, as what an inner `jax.jit` closed over does."""
+    for jaxpr in _within(program.jaxpr):
+        yield from getattr(jaxpr, "consts", ())
+        atoms = [*(v for equation in jaxpr.eqns for v in equation.invars), *jaxpr.outvars]
+        yield from (v.val for v in atoms if isinstance(v, core.Literal) and v.aval.shape)  # type: ignore[attr-defined]
+
+
+def users_numbers(program: Program, derivatives: bool) -> Iterator[Any]:
+    """The numbers that code outside JAX and proxjax put into its result, in their order of use.
+
+    Without `derivatives`, whatever was evaluated under a `jax.grad` is left out.
+    """
+
+    def numbers(jaxpr: Any) -> Iterator[Any]:
         for equation in jaxpr.eqns:
-            yield from (math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars)
-        for inner in core.subjaxprs(jaxpr):
-            yield from sizes(inner)
+            if not derivatives and "jvp" in str(equation.source_info.name_stack):
+                continue
+            if not source_info_util.summarize(equation.source_info).startswith(OUR_FOLDER):
+                yield from (v.val for v in equation.invars if isinstance(v, core.Literal))
+                if equation.primitive.name == "integer_pow":
+                    yield equation.params["y"]
+            for inner in _inner(equation):
+                # JAX's own jitted functions keep the line of whichever code first called them.
+                source = inner.debug_info.func_src_info if equation.primitive.name == "jit" else ""
+                yield from () if JAX_FOLDER in source else numbers(inner)
 
-    return max(sizes(program.code.jaxpr), default=0)
+    return numbers(dce_jaxpr(program.jaxpr, True)[0])
+
+
+def _within(jaxpr: Any) -> Iterator[Any]:
+    yield jaxpr
+    for equation in jaxpr.eqns:
+        for inner in _inner(equation):
+            yield from _within(inner)
+
+
+def _inner(equation: Any) -> Iterator[Any]:
+    for value in equation.params.values():
+        yield from (
+            v for v in (value if isinstance(value, tuple) else [value]) if hasattr(v, "eqns")
+        )
 
 
 def split_product(program: Program, varying: int) -> tuple[Program, Program] | None:
     """Two programs whose product is this one, if it has that form: a factor that ignores the last
     `varying` arguments, and one number that holds all their effect."""
-    jaxpr = program.code.jaxpr
+    jaxpr = program.jaxpr
     if jaxpr.effects or len(jaxpr.outvars) != 1:
         return None
     affected, made_by, rest = set(jaxpr.invars[-varying:]), {}, []
@@ -127,60 +156,9 @@ def split_product(program: Program, varying: int) -> tuple[Program, Program] | N
     factor = jaxpr.replace(invars=[number, *jaxpr.invars], eqns=rest + tail)
     last = next(i for i, equation in enumerate(jaxpr.eqns) if equation is made_by[number])
     varied = jaxpr.replace(outvars=[number], eqns=jaxpr.eqns[: last + 1])
-    one, name = np.ones((), number.aval.dtype), program.code.name
+    one = np.ones((), number.aval.dtype)
     scalar = jax.ShapeDtypeStruct((), one.dtype)
     return (
-        Program([one, *program.constants], Code(factor, name), program.outputs),
-        Program(program.constants, Code(varied, name), scalar),
+        Program([one, *program.constants], factor, program.outputs),
+        Program(program.constants, varied, scalar),
     )
-
-
-def _open(jaxpr: Any) -> Any:
-    # Up to jax 0.10 a jaxpr with constants is a wrapper; later the two are one class.
-    return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
-
-
-def _digest(closed: Any, portable: bool, known: dict[int, str]) -> str:
-    if id(closed) in known:
-        return known[id(closed)]
-    jaxpr, numbers = _open(closed), {}  # type: ignore[var-annotated]
-
-    def define(variable: Any) -> str:
-        numbers[variable] = len(numbers)
-        return _describe_type(variable.aval)
-
-    def use(atom: Any) -> Any:
-        if isinstance(atom, core.Literal):
-            return _describe_type(atom.aval), describe(np.asarray(atom.val))
-        return numbers[atom]
-
-    def describe(value: Any) -> Any:
-        if isinstance(value, core.Jaxpr) or hasattr(value, "eqns"):
-            return _digest(value, portable, known)
-        if isinstance(value, tuple | list):
-            return [describe(item) for item in value]
-        if isinstance(value, frozenset | set):
-            return sorted(map(repr, value))
-        if isinstance(value, jax.core.Tracer):
-            return id(value)
-        if hasattr(value, "__array__"):
-            small = isinstance(value, np.ndarray) and value.size == 1
-            return value.tobytes() if small else hosts.digest(value)
-        return re.sub(r" at 0x\w+", "", repr(value)) if portable else repr(value)
-
-    lines: list[Any] = [describe(list(getattr(closed, "consts", ())))]
-    lines.append([define(variable) for variable in (*jaxpr.constvars, *jaxpr.invars)])
-    for equation in jaxpr.eqns:
-        parameters = [
-            (name, describe(value))
-            for name, value in sorted(equation.params.items())
-            if name not in IGNORED_PARAMETERS
-        ]
-        inputs, outputs = list(map(use, equation.invars)), list(map(define, equation.outvars))
-        lines.append((equation.primitive.name, parameters, inputs, outputs))
-    lines.append(list(map(use, jaxpr.outvars)))
-    known[id(closed)] = hashlib.sha256(repr(lines).encode()).hexdigest()
-    return known[id(closed)]
-
-
-_describe_type = functools.lru_cache(maxsize=4096)(str)

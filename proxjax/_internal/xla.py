@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from proxjax._internal.meshes import vary, zeros
 from proxjax._internal.program import trace
 
 T = TypeVar("T")
@@ -55,7 +56,8 @@ def when(flag: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
 
     A batched `lax.cond` runs both branches. This one computes only if some lane needs it.
     """
-    return lax.cond(any_lane(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise)
+    chosen = trace(lambda: select(flag, compute(), otherwise))
+    return lax.cond(any_lane(flag), chosen, lambda: jax.tree.map(vary, otherwise, chosen.outputs))
 
 
 def when_cheap(flag: Bool[Array, ""], compute: Callable[[], T], otherwise: T) -> T:
@@ -82,7 +84,7 @@ def unfused(compute: Callable[[], Array]) -> Array:
 
     def stored() -> Array:
         always = lax.optimization_barrier(True)
-        return lax.cond(always, program, lambda: jnp.zeros_like(program.outputs))
+        return lax.cond(always, program, lambda: zeros(program.outputs))
 
     return by_backend(cpu=stored, accelerator=program)
 

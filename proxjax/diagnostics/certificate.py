@@ -18,7 +18,8 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from proxjax._internal import blocks, checks
-from proxjax._internal.jit import compiled, is_eager
+from proxjax._internal.jit import afresh
+from proxjax._internal.program import is_eager
 from proxjax._internal.xla import select, squared_norms
 from proxjax.diagnostics.entropy import entropy
 from proxjax.diagnostics.free_energy import effective_sample_size, require_one_cloud
@@ -91,7 +92,7 @@ class _Score(NamedTuple):
     variance: Any = None  # from the spread of βψ that the entropy does not cancel
 
 
-@compiled
+@afresh
 def _estimate(state: State, risk: Risk, hyper: Hyper) -> tuple[Array, _Score, _Score]:
     data, dtype = risk.data, state.particles.dtype
     x, y = checks.cast((data.x, data.y), dtype)

@@ -7,11 +7,11 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from proxjax._internal import blocks, checks
-from proxjax._internal.jit import compiled
+from proxjax._internal.jit import jitted
 from proxjax._internal.xla import matvec
 from proxjax.diagnostics.moments import whitening
 from proxjax.domains import Box, Domain, Sphere
-from proxjax.state import State, over_lanes, require_state
+from proxjax.state import State, over_lanes, require_state, without_optimizer
 
 # Candidate bandwidths, as multiples of the one that suits a Gaussian.
 FACTORS = tuple(2 ** (k / 2) for k in range(-12, 4))
@@ -33,10 +33,10 @@ def density(state: State, points: Float[ArrayLike, "M p"]) -> Float[Array, " M"]
     if array.ndim != 2 or array.shape[1] != columns or not len(array):
         raise ValueError(f"points must have shape (M, {columns}), got {array.shape}")
     checks.finite("points", array)
-    return _density(array, state)
+    return _density(array, without_optimizer(state))
 
 
-@compiled
+@jitted
 def _density(points: Array, state: State) -> Array:
     return over_lanes(lambda one: _estimate(one, points.astype(one.particles.dtype)), state)
 

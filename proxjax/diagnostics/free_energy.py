@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from proxjax._internal.jit import compiled
+from proxjax._internal.jit import afresh
 from proxjax._internal.xla import squared_norms
 from proxjax.diagnostics.entropy import entropy
 from proxjax.energies.base import Energy, evaluate
@@ -33,7 +33,7 @@ def require_one_cloud(state: State) -> None:
         )
 
 
-@compiled
+@afresh
 def _free_energy(state: State, energy: Energy, hyper: Hyper) -> Array:
     particles, weights, mass = state.particles, state.weights, state.weights.sum()
     hyper = for_step(hyper, particles.dtype)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from proxjax._internal import blocks, limits
 from proxjax._internal.functions import Function, hold
+from proxjax._internal.meshes import per_device
 from proxjax._internal.xla import matvec, unfused
 from proxjax.energies.base import Summable, Variation
 
@@ -43,6 +44,7 @@ class Potential(Summable):
     def interaction(self) -> Callable[[Array, Array], Array] | None:
         return None if self._interaction is None else self._interaction.value
 
+    @per_device
     def __call__(
         self, particles: Float[Array, "N p"], weights: Float[Array, " N"], key: PRNGKeyArray
     ) -> Variation:
@@ -79,7 +81,7 @@ def _mean_field(W: Callable[..., Array], particles: Array, weights: Array) -> tu
         pairs = jax.vmap(jax.value_and_grad(symmetric), (None, 1), (0, 1))
         values, gradients = pairs(theta, partners)
         terms = jnp.where(singular, own_value, values), jnp.where(singular[None], 0, gradients)
-        return jnp.concatenate([terms[0][None], terms[1]]) @ weights
+        return jnp.matmul(jnp.concatenate([terms[0][None], terms[1]]), weights, precision="highest")
 
     diagonal = jax.vmap(functools.partial(_on_diagonal, symmetric))(lax.stop_gradient(particles))
     rows = (particles, *diagonal)

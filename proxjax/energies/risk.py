@@ -1,16 +1,23 @@
 """The risk of a shallow network."""
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 
 import jax
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from proxjax._internal.functions import Function, hold
+from proxjax._internal.meshes import per_device
+from proxjax._internal.program import current_trace
 from proxjax.energies.base import Summable, Variation
 from proxjax.energies.data import Data, Loss
 from proxjax.networks.mixture import combine, first_variation, linearise, mix
 from proxjax.networks.neurons import DenseNeuron, Neuron, tanh_neuron
+
+_watch: contextvars.ContextVar[tuple | None] = contextvars.ContextVar("watch", default=None)
 
 
 class Risk(Summable):
@@ -47,9 +54,13 @@ class Risk(Summable):
     def neuron(self) -> Neuron:
         return self._neuron.value
 
+    @per_device
     def __call__(
         self, particles: Float[Array, "N p"], weights: Float[Array, " N"], key: PRNGKeyArray
     ) -> Variation:
+        # One from an inner trace may hold tracers that cannot leave it.
+        if (watch := _watch.get()) and watch[0] == current_trace():
+            watch[1].append(self)
         network = functools.partial(mix, self.neuron, particles, weights)
 
         def block(x: PyTree, y: Array, row_weights: Array) -> Variation:
@@ -59,3 +70,14 @@ class Risk(Summable):
             return Variation(risk, *first_variation(linearised, residual))
 
         return self.data.total(block, key, network, particles.dtype)
+
+
+@contextlib.contextmanager
+def risks_evaluated() -> Iterator[list[Risk]]:
+    """A list that gains each `Risk` that is called, even by a plain function that hides it."""
+    risks: list[Risk] = []
+    token = _watch.set((current_trace(), risks))
+    try:
+        yield risks
+    finally:
+        _watch.reset(token)

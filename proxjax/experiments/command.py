@@ -4,16 +4,43 @@ import argparse
 import dataclasses
 import json
 import sys
+import warnings
+from typing import Any
 
 from proxjax._internal import checks
-from proxjax.experiments import folder
+from proxjax.experiments import cache, folder
 from proxjax.experiments.catalogue import EXPERIMENTS, Experiment
-from proxjax.experiments.cli import say
 from proxjax.experiments.runner import Result, run_experiment
 from proxjax.hyper import RANGES
+from proxjax.training.train import TrainingError
 
 
 def run(args: argparse.Namespace) -> int:
+    """The exit status. Each error or warning is one line."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", RuntimeWarning)
+            warnings.filterwarnings("always", cache.UNREADABLE.pattern)
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            return _run(args)
+    except (OSError, ValueError, TrainingError) as error:
+        say(f"proxjax: {error}")
+        return 1
+    except KeyboardInterrupt:
+        say("proxjax: interrupted" + ("; the same command resumes" if args.out else ""))
+        return 130
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def _show_warning(message: Warning, *_: Any) -> None:
+    if not cache.mend(str(message)):
+        say(f"proxjax: {message}")
+
+
+def _run(args: argparse.Namespace) -> int:
     experiment = EXPERIMENTS[args.name]
     recipe = experiment.paper if args.paper else experiment.default
     if recipe is None:

@@ -21,7 +21,7 @@ def earlier_scores(folder: Path) -> list[dict[str, Any]]:
         if file.exists() and not ours:
             raise ValueError(f"{file} is not from a run in that folder; give --out another one")
     try:
-        scores = json.loads(path.read_text()) if path.exists() else []
+        scores = json.loads(path.read_text(encoding="utf-8")) if path.exists() else []
         if isinstance(scores, list) and all(
             {"seed", "beta", "weighted"} <= s.keys() for s in scores
         ):
@@ -33,7 +33,7 @@ def earlier_scores(folder: Path) -> list[dict[str, Any]]:
 
 def add_scores(folder: Path, scores: list[dict[str, Any]]) -> None:
     """Put them in results.json, in place of those with the same seed and β."""
-    with archive.locked(path := folder / "results.json"):
+    with archive.locked(path := archive.real_path(folder / "results.json")):
         merged = {(s["seed"], s["beta"]): s for s in [*earlier_scores(folder), *scores]}
         with archive.replacing(path) as file:
             file.write(f"{json.dumps(list(merged.values()), indent=2)}\n".encode())

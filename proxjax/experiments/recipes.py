@@ -110,11 +110,13 @@ def planned_job(plan: Plan, split: Split, seed: int) -> Job:
 
     training, test = table(split.x, split.y), table(split.x_test, split.y_test)
     coldest = dataclasses.replace(plan, beta=float(np.max(plan.beta)))
-    chosen, _ = max(Search(training, plan.n_folds, seed).choose(coldest), key=lambda pair: pair[1])
-    plan = dataclasses.replace(chosen, beta=plan.beta)
+    with plan.traced_once():
+        blend = Search(training, plan.n_folds, seed).choose(coldest)
+        plan = dataclasses.replace(max(blend, key=lambda pair: pair[1])[0], beta=plan.beta)
+        start = training.start(plan, seed)
     test.fitted_bins.update(training.fitted_bins)
     return Job(
-        state=training.start(plan, seed),
+        state=start,
         energy=training.risk(plan),
         hyper=plan.schedule(),
         steps=plan.n_steps,

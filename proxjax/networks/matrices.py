@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from proxjax._internal import checks, limits
 from proxjax._internal.functions import Function
-from proxjax._internal.jit import compiled
+from proxjax._internal.jit import afresh, jitted
 from proxjax.networks.mixture import features
 from proxjax.networks.neurons import Neuron, tanh_neuron
 
@@ -21,7 +21,7 @@ def feature_matrix(
     return _feature_matrix(checks.table("x", x), cloud, Function.of(neuron))
 
 
-@compiled
+@afresh
 def _feature_matrix(x: PyTree, particles: Array, neuron: Function) -> Array:
     P = features(neuron.value, particles, checks.cast(x, particles.dtype))
     limits.require_memory({"x has too many rows for one matrix": 2 * limits.size_in_bytes(P)})
@@ -33,7 +33,7 @@ def interaction_matrix(P: Float[ArrayLike, "N n *K"]) -> Float[Array, "N N"]:
     return _interaction_matrix(_matrix(P))
 
 
-@compiled
+@jitted
 def _interaction_matrix(P: Array) -> Array:
     limits.require_memory({"P has too many particles": len(P) ** 2 * P.dtype.itemsize})
     flat = P.reshape(len(P), -1)
@@ -50,7 +50,7 @@ def drift_potential(
     return _drift_potential(matrix, targets)
 
 
-@compiled
+@jitted
 def _drift_potential(P: Array, y: Array) -> Array:
     return -2 * jnp.tensordot(P, y.astype(P.dtype), y.ndim) / len(y)
 

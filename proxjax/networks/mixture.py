@@ -1,6 +1,7 @@
 """The network f = Σ ρ_i Φ(θ_i, ·) on a block of rows, and its first variation."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,12 +37,15 @@ def _plain_factors(neuron: Neuron, particles: Array, x: PyTree) -> Factors:
         return jnp.asarray(value, particles.dtype)
 
     row = jax.tree.map(lambda a: a[0], x)
-    program = trace(one, particles[0], row)
-    scale, hidden = split_product(program, len(jax.tree.leaves(row))) or (None, program)
-    hiddens = jax.vmap(jax.vmap(hidden.__call__, (None, 0), -1), (0, None))(particles, x)
+    scale: Any = None
+    hidden: Any = one
+    if not jax.config.jax_debug_nans:  # which can name only a function that it finds running
+        program = trace(one, particles[0], row)
+        scale, hidden = split_product(program, len(jax.tree.leaves(row))) or (None, program)
+    hiddens = jax.vmap(jax.vmap(hidden, (None, 0), -1), (0, None))(particles, x)
     if scale is None:
         return Factors(jnp.ones_like(particles[:, 0]), hiddens)
-    return Factors(jax.vmap(scale.__call__, (0, None))(particles, row), hiddens)
+    return Factors(jax.vmap(scale, (0, None))(particles, row), hiddens)
 
 
 def features(neuron: Neuron, particles: Float[Array, "N p"], x: PyTree) -> Float[Array, "N n *K"]:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from proxjax._internal import blocks, checks
+from proxjax._internal import blocks, checks, limits
 from proxjax._internal.functions import Function
-from proxjax._internal.jit import compiled
+from proxjax._internal.jit import afresh, jitted
 from proxjax.networks.mixture import features, mix
 from proxjax.networks.neurons import Neuron, tanh_neuron
-from proxjax.state import State, over_lanes, require_state
+from proxjax.state import State, over_lanes, require_state, without_optimizer
 
 TRIAL_SIZE = 4  # particles and rows on which two neurons are compared
 
@@ -34,11 +34,11 @@ def predict(
             "tanh_neuron; pass it, as in predict(state, x, risk.neuron)"
         )
     flag = checks.numbers("weighted", weighted)  # traced, so that both values share a program
-    return _predict(checks.table("x", x), state, Function.of(neuron), flag, assumed=assumed)
+    call = _predict_by_tanh if assumed else _predict_by_any
+    return call(checks.table("x", x), without_optimizer(state), Function.of(neuron), flag, assumed)
 
 
-@compiled
-def _predict(x: PyTree, state: State, neuron: Function, weighted: Any, *, assumed: bool) -> Array:
+def _predict(x: PyTree, state: State, neuron: Function, weighted: Any, assumed: bool) -> Array:
     def one(state: State) -> Array:
         weights = jnp.where(weighted, state.weights, 1 / len(state.weights))
         weights = jnp.where(assumed & state.other_neuron, jnp.nan, weights)
@@ -49,10 +49,16 @@ def _predict(x: PyTree, state: State, neuron: Function, weighted: Any, *, assume
     return over_lanes(one, state)
 
 
+# The default neuron reads nothing that could change, so its trace may be kept.
+_predict_by_tanh, _predict_by_any = jitted(_predict), afresh(_predict)
+
+
 def on_rows(network: Any, x: PyTree, dtype: Any) -> Array:
     """`network(x)`, in blocks of rows."""
     x = checks.cast(x, dtype)
-    return blocks.map_rows(network, x, blocks.row_width(network, x))
+    outputs = blocks.map_rows(network, x, blocks.row_width(network, x))
+    limits.require_memory({"x has too many rows": limits.size_in_bytes(outputs)})
+    return outputs
 
 
 def differs_from_tanh(neuron: Neuron, particles: Array, x: PyTree) -> Bool[Array, ""]:

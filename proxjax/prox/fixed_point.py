@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from proxjax._internal.meshes import vary
 from proxjax._internal.xla import hidden, when_cheap
 from proxjax.hyper import Hyper
 from proxjax.prox import kernel
@@ -78,7 +79,7 @@ def solve(problem: Problem, tol: Array, max_iters: Array) -> Iterate:
     guess = jnp.maximum(jnp.log(problem.weights), LOG_OF_ZERO)
     unknown = jnp.full((), jnp.inf, guess.dtype)
     start = Iterate(stiffness * (guess.max() - guess), guess, unknown, jnp.zeros((), jnp.int32))
-    return lax.while_loop(unfinished, with_one_kernel, start)
+    return lax.while_loop(unfinished, with_one_kernel, vary(start, (problem, tol, max_iters)))
 
 
 @solve.defjvp

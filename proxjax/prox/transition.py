@@ -114,7 +114,10 @@ def on_lattice(domain: Domain, old: Array, new: Array, width: Array) -> Transiti
         total = field.add((source.values * vector[None]).reshape(-1), mode="promise_in_bounds")
         total = total.reshape((side,) * columns)
         for blur in blurs:  # each product moves its axis to the back
-            total = jnp.tensordot(total, blur, (0, 0)) if columns > 1 else matvec(blur, total)
+            if columns == 1:
+                total = matvec(blur, total)
+            else:
+                total = jnp.tensordot(total, blur, (0, 0), precision="highest")
         found = total.reshape(-1).at[target.nodes].get(mode="promise_in_bounds")
         return functools.reduce(jnp.add, found * target.values)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from proxjax._internal import checks, limits
-from proxjax._internal.jit import compiled
+from proxjax._internal.jit import jitted
 from proxjax.hyper import Hyper, Solver, for_step, in_range
 from proxjax.prox.fixed_point import solve
 from proxjax.prox.kernel import Problem
@@ -53,7 +53,7 @@ def prox_update(
     )
 
 
-@compiled
+@jitted
 def _update(
     weights: Array, old: Array, new: Array, potential: Array, hyper: Hyper, solver: Solver | None
 ) -> tuple[Array, ProxInfo]:

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -20,13 +19,12 @@ from proxjax.sklearn.pickling import storable
 from proxjax.state import State, init
 from proxjax.tabular import table as tabular
 from proxjax.tabular.bins import BinnedNeuron, Bins
-from proxjax.tabular.table import Plan, Table
+from proxjax.tabular.table import ACTIVATIONS, Plan, Table
 from proxjax.tabular.tuning import Search
 from proxjax.training.train import train
 
 Part = tuple[np.ndarray, np.ndarray]  # particles, and their weights in a blend
 
-ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh}
 OPTIMIZERS = {"adam": tabular.ADAM}
 HISTORY_ENTRIES = 50
 FOLDS_SHARE = 0.5
@@ -127,14 +125,16 @@ class Estimator(BaseEstimator):
         """Choose what was left open, then train on all the rows."""
         before = dict(vars(self))
         try:
-            self._fit(X, y, sample_weight, self.warm_start and hasattr(self, "particles_"))
+            warm = self.warm_start and hasattr(self, "particles_")
+            table, plan = self._table(X, y, sample_weight, warm), self._plan(warm)
+            with plan.traced_once():
+                self._fit(table, plan, warm)
         except BaseException:  # leave no new scaling beside an old cloud
             self.__dict__ = before
             raise
         return self
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, warm: bool) -> None:
-        table, plan = self._table(X, y, sample_weight, warm), self._plan(warm)
+    def _fit(self, table: Table, plan: Plan, warm: bool) -> None:
         seed = check_random_state(self.random_state).randint(2**31 - 1)
         search = Search(table, plan.n_folds, seed, bool(self.verbose))
         self.intercept_ = table.intercept
@@ -251,7 +251,8 @@ class Estimator(BaseEstimator):
         return self._on_scaled(tabular.standardise(self._encoded(X), self.mean_, self.scale_))
 
     def _on_scaled(self, x: np.ndarray) -> np.ndarray:
-        return tabular.outputs(self.cloud_, x, self._neuron()) + self.intercept_
+        with Plan(activation=_named("activation", self._activation, ACTIVATIONS)).traced_once():
+            return tabular.outputs(self.cloud_, x, self._neuron()) + self.intercept_
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -35,7 +35,7 @@ class ProxLearnClassifier(ClassifierMixin, Estimator):
         elif len(unseen := np.setdiff1d(y, self.classes_)):
             raise ValueError(f"warm_start cannot add classes, got {unseen.tolist()}")
         limits.require_memory(
-            {"y has too many classes for its rows": 24 * len(y) * len(self.classes_)}
+            {"y has too many classes for its rows": 24 * len(y) * len(self.classes_)}, on_host=True
         )
         return tabular.encode(np.searchsorted(self.classes_, y), len(self.classes_))
 

@@ -63,7 +63,9 @@ def numeric(X: Any) -> np.ndarray:
 
 def _dense(matrix: Any) -> np.ndarray:
     size = COPIES * 8 * matrix.shape[0] * matrix.shape[1]
-    limits.require_memory({"X has too many rows and columns, as a dense matrix": size})
+    limits.require_memory(
+        {"X has too many rows and columns, as a dense matrix": size}, on_host=True
+    )
     return matrix.toarray() if sparse.issparse(matrix) else matrix
 
 

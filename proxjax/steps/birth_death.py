@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from proxjax._internal.meshes import vary, vary_for
 from proxjax.energies.base import Energy
 from proxjax.hyper import Hyper, Solver
 from proxjax.prox.transition import kernel_estimate
@@ -57,7 +58,8 @@ def birth_death_step(
         risk, potential, _ = variation(state.replace(weights=weights), energy, hyper)
         return potential, risk
 
-    potential, curvature, risk = jax.linearize(at, state.weights, has_aux=True)
+    weights = vary_for(at, vary(state.weights, (state, hyper)))
+    potential, curvature, risk = jax.linearize(at, weights, has_aux=True)
     growth, stiff = _growth(state, potential, curvature, memory, hyper)
     weights = jnp.maximum(state.weights * (1 + growth), LEAST_WEIGHT * state.weights.mean())
     state = state.replace(weights=weights * (state.mass / weights.sum()))

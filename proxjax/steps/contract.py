@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from proxjax._internal import closures, limits
-from proxjax._internal.functions import Function
-from proxjax._internal.jit import compiled
+from proxjax._internal import functions, limits
+from proxjax._internal.jit import jitted
 from proxjax.energies.base import Summable
-from proxjax.energies.risk import Risk
+from proxjax.energies.risk import Risk, risks_evaluated
 from proxjax.hyper import Hyper, Solver, for_step, in_range
 from proxjax.networks.predict import differs_from_tanh
 from proxjax.state import State, StepInfo, clouds_in
@@ -24,39 +23,32 @@ WORKING_COPIES = 6  # of the particles, that a step holds at once
 LATTICE_NUMBERS = {1: 30, 2: 70, 3: 170}  # and for each particle, by the number of coordinates
 
 
-class CompiledStep:
+class CompiledStep(jitted):
     """What `compile_step` returns. `plain` is the function as it was written."""
 
     def __init__(self, plain: StepFunction) -> None:
-        functools.update_wrapper(self, plain, updated=())
+        @functools.wraps(plain, updated=())
+        def checked(*args: Any, **named: Any) -> tuple[Any, StepInfo]:
+            if named or not 3 <= len(args) <= 4:
+                bound = inspect.signature(plain).bind(*args, **named)
+                bound.apply_defaults()
+                args = bound.args
+            state, energy, hyper, solver = (*args, None)[:4]
+            check_arguments(state, energy, hyper, solver)
+            limits.require_memory({"particles are too many": working_bytes(state)})
+            state, info = take_step(plain, state, energy, hyper, solver)
+            return state, info._replace(converged=info.converged & is_sound(state))
+
+        super().__init__(checked)
         self.plain = plain
 
-    def __call__(self, *args: Any, **named: Any) -> tuple[Any, StepInfo]:
-        if named or not 3 <= len(args) <= 4:
-            bound = inspect.signature(self.plain).bind(*args, **named)
-            bound.apply_defaults()
-            args = bound.args
-        state, energy, hyper, solver = (*args, None)[:4]
-        return _step(state, energy, hyper, solver, plain=self.plain)
-
     def __repr__(self) -> str:
-        return f"<compiled step {getattr(self, '__name__', self.plain)}>"
-
-    def __reduce__(self) -> str:
-        return self.__qualname__  # type: ignore[attr-defined]
+        return f"<jitted step {getattr(self, '__name__', self.plain)}>"
 
 
 def compile_step(step_fn: StepFunction) -> StepFunction:
-    """A step as a compiled, checked function, for calling by hand. `run` does this itself."""
+    """A step as a jitted, checked function, for calling by hand. `run` needs no such thing."""
     return CompiledStep(step_fn)
-
-
-@compiled
-def _step(state: Any, energy: Any, hyper: Any, solver: Any, *, plain: Any) -> tuple[Any, StepInfo]:
-    check_arguments(state, energy, hyper, solver)
-    limits.require_memory({"particles are too many": working_bytes(state)})
-    state, info = take_step(plain, note_neuron(state, energy), energy, hyper, solver)
-    return state, info._replace(converged=info.converged & is_sound(state))
 
 
 def check_arguments(state: Any, energy: Any, hyper: Any, solver: Any) -> None:
@@ -85,7 +77,7 @@ def working_bytes(state: Any) -> int:
 
 
 def take_step(
-    step_fn: StepFunction, state: Any, energy: Any, hyper: Hyper, solver: Solver | None
+    step_fn: StepFunction, state: Any, energy: Any, hyper: Any, solver: Solver | None
 ) -> tuple[Any, StepInfo]:
     """One step, with its result checked for all but `is_sound`, which costs a pass."""
     if state.step.ndim:
@@ -93,7 +85,8 @@ def take_step(
     dtype = clouds_in(state)[0].particles.dtype
     hyper = for_step(hyper, dtype)
     plain = step_fn.plain if isinstance(step_fn, CompiledStep) else step_fn
-    result = plain(state, energy, hyper, solver)
+    with risks_evaluated() as risks:
+        result = plain(state, energy, hyper, solver)
     if not (isinstance(result, tuple) and len(result) == 2 and type(result[0]) is type(state)):
         raise TypeError(f"step_fn must return (state, info), got {_kinds(result)}")
     new, info = result
@@ -111,6 +104,7 @@ def take_step(
             raise ValueError(f"step_fn must report one {name} for the cloud, got {field.shape}")
     risk, iterations, converged, skipped = fields
     converged &= jnp.isfinite(risk) & in_range(hyper) & (new.step > state.step)
+    new = _note_neuron(new, risks or functions.find(Risk, energy))
     return new, StepInfo(
         risk, iterations, converged, skipped, jax.tree.map(jnp.asarray, info.extra)
     )
@@ -125,11 +119,8 @@ def is_sound(state: Any) -> Bool[Array, ""]:
     return jnp.isfinite(total)
 
 
-def note_neuron(state: Any, energy: Any) -> Any:
+def _note_neuron(state: Any, risks: list[Risk]) -> Any:
     """The state, knowing whether `predict` may assume the default neuron for it."""
-    found = [energy] if isinstance(energy, Risk) else closures.reachable([energy])
-    found += [inner.value for inner in found if isinstance(inner, Function)]
-    risks = [item for item in found if isinstance(item, Risk)]
     if not isinstance(state, State) or not risks:
         return state
     others = [differs_from_tanh(risk.neuron, state.particles, risk.data.x) for risk in risks]

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from proxjax._internal.meshes import per_device
 from proxjax._internal.xla import when
 from proxjax.domains import Domain
 from proxjax.energies.base import Variation
@@ -53,6 +54,7 @@ def paper_step(
     return advance(moved, weights=weights, anchor=anchor), StepInfo(risk, *info, skip)
 
 
+@per_device
 def _variation(risk: Risk, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
     def block(x: PyTree, y: Array, row_weights: Array) -> Variation:
         parts, gradient_of = linearise(risk.neuron, particles, x)

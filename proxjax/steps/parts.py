@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from proxjax._internal import checks, optimizers
-from proxjax._internal.jit import compiled
+from proxjax._internal.jit import jitted
 from proxjax._internal.xla import squared_norms
 from proxjax.domains import Domain
 from proxjax.energies.base import Energy, Variation, evaluate
@@ -15,14 +15,10 @@ from proxjax.randomness import energy_key, normal, step_noise
 from proxjax.state import State, require_state
 
 
+@jitted
 def variation(state: State, energy: Energy, hyper: Hyper) -> Variation:
     """The energy's value, and its potential ψ and gradient ∇ψ with the penalty added."""
     require_state(state)
-    return _variation(state, energy, hyper)
-
-
-@compiled
-def _variation(state: State, energy: Energy, hyper: Hyper) -> Variation:
     particles, decay = state.particles, for_step(hyper, state.particles.dtype).weight_decay
     value, potential, gradient = evaluate(energy, particles, state.weights, energy_key(state))
     potential += decay * squared_norms(particles) / 2
@@ -47,7 +43,7 @@ def move(
     return _move(state, checks.shaped("gradient", gradient, state.particles.shape), hyper, pace)
 
 
-@compiled
+@jitted
 def _move(state: State, gradient: Array, hyper: Hyper, pace: Any) -> tuple[State, Array]:
     state, drift = precondition(state, gradient)
     noise = step_noise(state)
@@ -84,7 +80,7 @@ def euler_maruyama(
     return _euler_maruyama(cloud, gradient, checks.key(key), hyper)
 
 
-@compiled
+@jitted
 def _euler_maruyama(particles: Array, gradient: Array, key: Array, hyper: Hyper) -> Array:
     return _diffuse(Domain(), particles, gradient, normal(key, particles), hyper)[1]
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from proxjax._internal import checks, xla
-from proxjax._internal.jit import compiled
+from proxjax._internal.jit import jitted
 from proxjax.domains import Box
 from proxjax.hyper import Hyper, Solver, for_step
 from proxjax.prox import transition
@@ -49,7 +49,7 @@ def idle() -> Reweighing:
     return Reweighing(jnp.zeros((), jnp.int32), jnp.array(True), jnp.array(True))
 
 
-@compiled
+@jitted
 def _reweigh(state: State, drifted: Array, hyper: Hyper, solver: Any) -> tuple[State, Reweighing]:
     (size, columns), dtype = drifted.shape, state.particles.dtype
     if not transition.fits(size, columns):

@@ -1,5 +1,6 @@
 """A network for an ordinary table: its scaling, its settings and the pieces of its run."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -14,6 +15,7 @@ import optax
 from jaxtyping import Array
 
 from proxjax._internal import checks
+from proxjax._internal.jit import unchanging
 from proxjax.energies.risk import Risk
 from proxjax.hyper import Hyper
 from proxjax.networks.neurons import DenseNeuron, Neuron
@@ -21,6 +23,7 @@ from proxjax.networks.predict import predict
 from proxjax.state import State, init
 from proxjax.tabular.bins import BinnedNeuron, Bins, fit_bins
 
+ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh}
 ADAM = optax.scale_by_adam(b2=0.99)
 WARM_UP = 20  # steps
 LAST_RATE = 0.01  # of the greatest step size
@@ -28,6 +31,8 @@ PREDICTED_ROWS = 1024
 DOUBT = (
     1e-3  # mixed into held-out probabilities, so that one confident mistake cannot swamp the rest
 )
+
+_OUR_TRACES: dict = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +69,12 @@ class Plan:
         if self.batch_size == "auto":
             return 512 if rows > 2048 else None
         return None if self.batch_size is None else checks.count("batch_size", self.batch_size)
+
+    def traced_once(self) -> contextlib.AbstractContextManager:
+        """Within this the many short runs of a fit share their traces. Our own activations and
+        optimiser never change, so theirs serve every fit."""
+        ours = self.activation in ACTIVATIONS.values() and self.optimizer in (ADAM, None)
+        return unchanging(_OUR_TRACES if ours else {})
 
     def schedule(self) -> "Annealing":
         peak = Hyper(self.beta, self.step_size, self.epsilon, self.weight_decay, self.noise_scale)

@@ -1,5 +1,6 @@
 """Choose the penalty, the bins and the length on held-out training rows."""
 
+import contextvars
 import dataclasses
 import itertools
 import math
@@ -94,11 +95,14 @@ class Search:
         jobs = [(plan, number) for plan in plans for number in range(count)]
         # A first fit goes alone, or each thread would compile it.
         alone = not any(trial.plan.n_bins == plans[0].n_bins for trial in self.trials)
+        context = contextvars.copy_context()  # which holds the traces of `Plan.traced_once`
+
+        def fit(job: tuple[Plan, int]) -> tuple[np.ndarray, State]:
+            return context.copy().run(self._fit, job)
+
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             each: Any = pool.map if self.table.x.size <= THREADED_SIZE else map
-            fits = itertools.chain(
-                [self._fit(jobs[0])] if alone else [], each(self._fit, jobs[alone:])
-            )
+            fits = itertools.chain([fit(jobs[0])] if alone else [], each(fit, jobs[alone:]))
             try:
                 for plan in plans:
                     parts, clouds = zip(*itertools.islice(fits, count), strict=True)

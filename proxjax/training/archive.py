@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import os
+import time
 import uuid
 import zipfile
 from collections.abc import Iterator
@@ -18,9 +19,16 @@ from proxjax._internal import hosts
 
 Arrays = dict[str, Any]
 
+RETRY_SECONDS = 0.05
+
 
 class CheckpointError(ValueError):
     """The file is damaged, in use, or belongs to another run. It has been left as it was."""
+
+
+def real_path(path: str | os.PathLike) -> Path:
+    """The file itself. Replacing a link to it would leave it stale."""
+    return Path(path).expanduser().resolve()
 
 
 @contextlib.contextmanager
@@ -29,7 +37,7 @@ def locked(path: Path) -> Iterator[None]:
     import filelock  # slow to import, and most runs save nothing
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(f"{path.resolve()}.lock")
+    lock = filelock.FileLock(f"{path}.lock")
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -43,8 +51,11 @@ def locked(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Replace the file in one move, so that a crash or a full disk leaves the old one whole."""
+def replacing(path: Path, patience: float = 2) -> Iterator[IO[bytes]]:
+    """Replace the file in one move, so that a crash or a full disk leaves the old one whole.
+
+    Windows forbids that while another program reads it, so this tries for `patience` seconds.
+    """
     for stale in path.parent.glob(f"{glob.escape(path.name)}.*.partial"):  # left by a kill
         stale.unlink(missing_ok=True)
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
@@ -53,6 +64,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        for _ in range(round(patience / RETRY_SECONDS)):
+            with contextlib.suppress(PermissionError):
+                partial.replace(path)
+                return
+            time.sleep(RETRY_SECONDS)
         partial.replace(path)
     except OSError as error:
         raise OSError(error.errno, f"{error.strerror}: could not save {path}") from error
@@ -74,8 +90,8 @@ def pack(header: dict[str, Any], arrays: Arrays) -> Arrays:
     return {"header": json.dumps(header | {"dtypes": dtypes, "keys": keys}), **packed}
 
 
-def write(path: Path, packed: Arrays) -> None:
-    with replacing(path) as file:
+def write(path: Path, packed: Arrays, patience: float) -> None:
+    with replacing(path, patience) as file:
         np.savez(file, **packed)
 
 

@@ -1,5 +1,6 @@
 """Save a journal, and take it up again only for the run that it belongs to."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from proxjax._internal import hosts
 from proxjax.training import archive, failures, schema
 from proxjax.training.archive import CheckpointError
 from proxjax.training.identity import Identity
-from proxjax.trajectory.journal import Journal
+from proxjax.trajectory.journal import Failure, Journal
 from proxjax.trajectory.runner import Runner
+
+LAST_PATIENCE = 10  # seconds that a last save waits for a reader of the file
 
 
 class Checkpoint:
@@ -21,7 +24,8 @@ class Checkpoint:
         self.path, self.runner, self.writer = path, runner, writer
         self.identity = Identity(runner)
 
-    def save(self, journal: Journal) -> None:
+    def save(self, journal: Journal, last: bool = False) -> bool:
+        """Whether it was saved. A file that a reader holds keeps its older contents."""
         header = {
             "format": schema.FORMAT,
             "done": journal.done,
@@ -32,12 +36,22 @@ class Checkpoint:
         }
         arrays = schema.named("state", journal.state) | schema.named("history", journal.history())
         packed = archive.pack(header, arrays | self.identity.arrays(journal.done))
-        if self.writer:
-            archive.write(self.path, packed)
+        try:
+            if self.writer:
+                archive.write(self.path, packed, LAST_PATIENCE if last else 0)
+        except PermissionError as error:
+            if last:
+                warnings.warn(f"{error}; it holds an earlier step", RuntimeWarning, stacklevel=4)
+            return False
+        return True
 
-    def resume(self, total: int, every: int) -> Journal:
+    def resume(self, total: int, every: int, any_every: bool) -> Journal:
+        """With `any_every`, a history that is thinner than asked for stays as it is."""
         header, arrays = schema.read(self.path)
-        cause = self.identity.mismatch(header, arrays)
+        if any_every:
+            every = header["every"] * -(-every // header["every"])
+        saved = self.identity.marks_in(header)
+        cause = self.identity.mismatch(saved, header["done"], arrays)
         if not cause and header["done"] > total:
             cause = f"it has taken {header['done']} steps, more than the {total} asked for"
         if not cause and every % header["every"]:
@@ -50,9 +64,11 @@ class Checkpoint:
         state = jax.tree.map(_place, schema.restore(arrays, "state", start), start)
         history = schema.restore(arrays, "history", self.identity.entry)
         entries = jax.tree.map(lambda a: np.moveaxis(a, start.step.ndim, 0), history)
-        failed = tuple((lane, message) for lane, message in header["failures"])
+        failed = tuple(Failure(*failure) for failure in header["failures"])
         journal = Journal(state, header["every"], header["done"], (entries,), failed)
-        return failures.retry_solves(self.runner, journal).thinned(every)
+        if saved["max_iters"] < self.identity.marks["max_iters"]:
+            journal = failures.retry_solves(self.runner, journal)
+        return journal.thinned(every)
 
 
 def _place(array: Any, like: jax.Array) -> jax.Array:

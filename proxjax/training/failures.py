@@ -1,24 +1,23 @@
 """Find the step at which a lane fails, say why, and try it again once the remedy is taken."""
 
 import math
-import re
 from typing import Any
 
 import jax
 import numpy as np
 
-from proxjax._internal import closures
+from proxjax._internal import functions
 from proxjax._internal.hosts import to_host
 from proxjax._internal.xla import select
 from proxjax.energies.data import Data
 from proxjax.hyper import Solver, ranges
 from proxjax.state import clouds_in
 from proxjax.trajectory.history import History
-from proxjax.trajectory.journal import Journal, take
+from proxjax.trajectory.journal import Failure, Journal, take
 from proxjax.trajectory.lanes import setting_at
 from proxjax.trajectory.runner import Runner
 
-GAVE_UP = re.compile(r"the proximal solver did not converge in (\d+) iterations")
+GAVE_UP = "solver"  # the code of the one failure whose remedy lets a checkpoint go on
 
 _select = jax.jit(select)
 
@@ -35,7 +34,7 @@ def take_piece(runner: Runner, journal: Journal, total: int) -> Journal:
         return journal.add(state, piece, count)
 
     failed = tuple(
-        (int(lane), _explain(runner, journal, state, take(piece, 0), lane))
+        Failure(int(lane), *_explain(runner, journal, state, take(piece, 0), lane))
         for lane in np.flatnonzero(alive & ~good)
     )
     blank = jax.tree.map(lambda a: np.full_like(a, np.nan if a.dtype.kind == "f" else 0), piece)
@@ -45,9 +44,9 @@ def take_piece(runner: Runner, journal: Journal, total: int) -> Journal:
 
 
 def retry_solves(runner: Runner, journal: Journal) -> Journal:
-    """Bring each lane whose solver gave up level with the rest, if it may now iterate longer."""
-    for lane, message in journal.failures:
-        if (gave_up := GAVE_UP.match(message)) and int(gave_up[1]) < _max_iters(runner):
+    """Bring each lane whose solver gave up level with the rest, now that it may iterate longer."""
+    for lane, code, _ in journal.failures:
+        if code == GAVE_UP:
             journal = _catch_up(runner, journal, lane)
     return journal
 
@@ -58,7 +57,7 @@ def _catch_up(runner: Runner, journal: Journal, lane: int) -> Journal:
     done, entries = int(steps.flat[lane]), journal.entries()
     kept = take(entries, slice(math.ceil(done / journal.every)))
     kept = kept._replace(converged=kept.converged | True)  # as all its steps so far were
-    others = tuple((int(other), "") for other in np.flatnonzero(~only))
+    others = tuple(Failure(int(other)) for other in np.flatnonzero(~only))
     behind = Journal(journal.state, journal.every, done, (kept,), others)
     while behind.done < journal.done and behind.alive().any():
         behind = take_piece(runner, behind, journal.done)
@@ -68,7 +67,7 @@ def _catch_up(runner: Runner, journal: Journal, lane: int) -> Journal:
 
     own = jax.tree.map(completed, behind.entries(), entries)
     own = own._replace(step=np.maximum.accumulate(own.step))
-    failures = [failure for failure in journal.failures if failure[0] != lane]
+    failures = [failure for failure in journal.failures if failure.lane != lane]
     return journal._replace(
         state=_select(only, behind.state, journal.state),
         pieces=(_by_lane(only, own, entries),),
@@ -83,11 +82,11 @@ def _by_lane(lanes: np.ndarray, chosen: History, otherwise: History) -> History:
     return jax.tree.map(one, chosen, otherwise)
 
 
-def _max_iters(runner: Runner) -> float:
-    return np.max((runner.job.solver or Solver()).max_iters)
+def _explain(
+    runner: Runner, journal: Journal, after: Any, entry: History, lane: Any
+) -> tuple[str, str]:
+    """A failure's code and message."""
 
-
-def _explain(runner: Runner, journal: Journal, after: Any, entry: History, lane: Any) -> str:
     def own(array: Any) -> np.ndarray:
         values = to_host(array)
         return values[lane] if after.step.ndim and values.ndim else values
@@ -97,28 +96,30 @@ def _explain(runner: Runner, journal: Journal, after: Any, entry: History, lane:
         hyper = setting_at(hyper, np.int32(step))
     for name, values, (test, wanted) in ranges(hyper):
         if not test(own(values)):
-            return f"{name} must be {wanted}, got {own(values)} at step {step}"
+            return "hyper", f"{name} must be {wanted}, got {own(values)} at step {step}"
     if own(after.step) <= step:
-        return f"step_fn did not count step {step}; return advance(state)"
-    if (iterations := own(entry.iterations)) >= _max_iters(runner):
-        return (
+        return "step_fn", f"step_fn did not count step {step}; return advance(state)"
+    if (iterations := own(entry.iterations)) >= np.max((runner.job.solver or Solver()).max_iters):
+        return GAVE_UP, (
             f"the proximal solver did not converge in {iterations} iterations at step {step}; "
             "raise epsilon to step_size / beta or more, or raise Solver.max_iters"
         )
     clouds, finite_risk = clouds_in(after), np.isfinite(own(entry.risk))
     finite_particles = all(np.isfinite(own(cloud.particles)).all() for cloud in clouds)
     if own(hyper.beta) == np.inf and finite_risk and finite_particles:
-        return f"beta is infinite in this precision, and this step needs a finite one (step {step})"
-    has_data = any(isinstance(item, Data) for item in closures.reachable([runner.job.energy]))
+        return "hyper", (
+            f"beta is infinite in this precision, and this step needs a finite one (step {step})"
+        )
+    has_data = functions.find(Data, runner.job.energy)
     if step == own(runner.start.step) and not finite_risk:
         advice = "; standardise the data, and check the loss" if has_data else ""
-        return f"the energy is not finite at the starting cloud, at step {step}{advice}"
+        return "energy", f"the energy is not finite at the starting cloud, at step {step}{advice}"
     if finite_risk and finite_particles:
-        return (
+        return "step_fn", (
             f"step_fn failed at step {step}: it reported so, or left a weight that is negative "
             "or not finite"
         )
-    return (
+    return "diverged", (
         f"the run diverged at step {step}: a value is not finite; "
         f"lower step_size{', or standardise the data' if has_data else ''}"
     )

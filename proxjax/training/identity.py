@@ -1,6 +1,5 @@
 """Tell whether a checkpoint belongs to this run."""
 
-import collections
 import functools
 import hashlib
 import importlib.metadata
@@ -11,32 +10,34 @@ from typing import Any
 import jax
 import numpy as np
 
-from proxjax._internal import closures, functions, hosts
-from proxjax._internal.jit import TRACED, mesh_of
+from proxjax._internal import functions, hosts
+from proxjax._internal.functions import TRACED
+from proxjax._internal.jit import Call
+from proxjax._internal.meshes import mesh_of
+from proxjax._internal.program import embedded_arrays, users_numbers
 from proxjax.hyper import Solver, ranges
+from proxjax.training import migrations
 from proxjax.training.archive import Arrays
 from proxjax.training.schema import domain_name, named
 from proxjax.trajectory.history import History
 from proxjax.trajectory.journal import Journal, take
-from proxjax.trajectory.lanes import setting_at
+from proxjax.trajectory.lanes import in_lane, setting_at
 from proxjax.trajectory.runner import Runner
+from proxjax.trajectory.scan import Job
 
 PROBE_STEPS = 2
 SAMPLES = 64
 FUNCTIONS_DIFFER = "its neuron, loss, batch size, schedule, optimizer, record or step_fn differs"
-STEP_CHANGED = (
-    "it was made by `step` of release 0.1.0, whose weights were wrong. To go on from its state, "
-    "take `state, _ = proxjax.load(path)`, and train that with another checkpoint"
-)
 BOOKKEEPING = re.compile(r"/(anchor/\w+|resolved|other_neuron)$")  # it changes no result
+NOT_CODE = re.compile(r'"{3}.*?"{3}|#[^\n]*|\s', re.DOTALL)
 
 
 class Identity:
     """What makes a run the one that it is.
 
-    Its traced program and the hashes of its arrays settle that exactly. Other versions of the
-    libraries trace another program; then the numbers that its functions hold must be the same, and
-    so must the outcome of its first steps. The start is kept whole, as they may round it otherwise.
+    Its lowered program and the hashes of its arrays settle that exactly. Other versions of the
+    libraries give another program; then its functions must use the same numbers in the same order,
+    and its first steps must agree. The start is kept whole, as they may round it otherwise.
     """
 
     def __init__(self, runner: Runner) -> None:
@@ -51,33 +52,46 @@ class Identity:
             for name, leaf in outcome.items()
             if leaf.dtype.kind == "f"
         }
-        program, step_fn = runner.call(1, 1).program, job.step_fn.value
-        schedule = job.hyper if callable(job.hyper) else None
-        in_state = [node for node in jax.tree.leaves(start, _is_function) if _is_function(node)]
-        held = [job.energy, job.step_fn, job.record, schedule, in_state]
-        self._digests: dict[int, str] = {}
+        uncompiled = jax.config.jax_disable_jit
+        with jax.disable_jit(False):
+            compiled = Runner(start, job, runner.size, runner.mesh) if uncompiled else runner
+            program, digest = compiled.call(compiled.start).program, compiled.digest()
+            # Derivative rules add numbers that change with JAX, so take the energy without them.
+            energy = Call(_risk, (start, job)).program
+        numbers = [*users_numbers(program, derivatives=False), *users_numbers(energy, True)]
+        step_fn, schedule = job.step_fn.value, job.hyper if callable(job.hyper) else None
+        held = [job.step_fn, job.record, schedule, functions.find(functions.Function, start)]
+        arrays = [
+            *functions.partition(held, TRACED)[0],
+            *program.constants,
+            *embedded_arrays(program),
+        ]
         self.marks: dict[str, Any] = {
             "versions": _versions(mesh_of((start, job)), runner.mesh),
-            "data": self._hash(functions.partition(job.energy, TRACED)[0]),
+            "data": _sha256("".join(map(hosts.digest, functions.partition(job.energy, TRACED)[0]))),
             "domain": domain_name(start),
             "step_fn": getattr(step_fn, "__name__", ""),
             "tol": None if self.solver.tol is None else np.ravel(self.solver.tol).tolist(),
             "max_iters": float(np.max(self.solver.max_iters)),
-            "program": program.code.portable_digest(),
-            "arrays": self._hash([*functions.partition(held, TRACED)[0], *program.constants]),
-            "numbers": self._numbers(held),
+            "program": digest,
+            "arrays": [hosts.digest(array) for array in arrays],
+            "numbers": [str(np.asarray(number)) for number in numbers],
         }
 
     def arrays(self, done: int) -> Arrays:
         """What a checkpoint keeps, beside `marks`."""
         return self.first | self.probe | self._settings(done)
 
-    def mismatch(self, header: dict[str, Any], arrays: Arrays) -> str | None:
-        """Why the checkpoint is another run's, if it is."""
-        saved = header["run"] if header["format"] > 1 else self._marks_of_format_1(header)
-        if saved is None:
-            return STEP_CHANGED
-        settings = self._settings(header["done"])
+    def marks_in(self, header: dict[str, Any]) -> dict[str, Any]:
+        if header["format"] > 1:
+            return header["run"]
+        return migrations.marks_of_format_1(header, self.marks, self.runner.job)
+
+    def mismatch(self, saved: dict[str, Any], done: int, arrays: Arrays) -> str | None:
+        """Why a checkpoint with these marks and arrays is another run's, if it is."""
+        if "obsolete" in saved:
+            return saved["obsolete"]
+        settings = self._settings(done)
         for name in sorted(
             settings.keys() | {name for name in arrays if name.startswith("hyper/")}
         ):
@@ -94,7 +108,7 @@ class Identity:
         if saved["versions"] == self.marks["versions"]:
             same = all(saved[name] == self.marks[name] for name in ("program", "arrays"))
         else:
-            same = _nested(saved["numbers"], self.marks["numbers"])
+            same = all(_nested(saved[name], self.marks[name]) for name in ("numbers", "arrays"))
         return None if same and self._same_probe(arrays) else FUNCTIONS_DIFFER
 
     def _same_probe(self, arrays: Arrays) -> bool:
@@ -115,44 +129,10 @@ class Identity:
             hyper = setting_at(hyper, np.linspace(first, first + done - 1, SAMPLES, dtype=np.int32))
         return _on_host("hyper", {name: v for name, v, _ in ranges(hyper)} | {"extra": hyper.extra})
 
-    def _digest(self, array: Any) -> str:
-        if not isinstance(array, jax.Array):
-            return hosts.digest(array)
-        if id(array) not in self._digests:  # the job keeps it alive
-            self._digests[id(array)] = hosts.digest(array)
-        return self._digests[id(array)]
 
-    def _hash(self, arrays: list[Any]) -> str:
-        return _sha256("".join(map(self._digest, arrays)).encode())
-
-    def _numbers(self, held: list[Any]) -> list[str]:
-        found = closures.reachable(held)
-        arrays = [a for a in found if isinstance(a, jax.Array | np.ndarray)]
-        numeric = [a for a in arrays if isinstance(a, jax.Array) or a.dtype.kind in "biufc"]
-        numbers = [n for n in found if isinstance(n, int | float | np.floating | np.integer)]
-        return sorted([*map(str, numbers), *map(self._digest, numeric)])
-
-    def _marks_of_format_1(self, header: dict[str, Any]) -> dict[str, Any] | None:
-        """Ours, less those that its digests contradict; None if its step no longer exists."""
-        digests, job = header["digests"], self.runner.job
-        if digests["step_fn"] == _format_1_digest([np.bytes_(b"step")]):
-            return None
-        saved: dict[str, Any] = self.marks | {"versions": None, "numbers": []}
-        leaves = jax.tree.leaves(job.energy, _is_function)
-        data = [leaf for leaf in leaves if isinstance(leaf, (*TRACED, int))]
-        for name, values in ("data", data), ("step_fn", [np.bytes_(saved["step_fn"].encode())]):
-            if digests[name] != _format_1_digest(values):
-                saved[name] = None
-        # Only a hash of its max_iters was kept, so try the likely ones.
-        stopped_at = re.findall(r"in (\d+) iterations", str(header["failures"]))
-        for limit in map(float, [saved["max_iters"], *stopped_at, 1000]):
-            if digests["solver"] == _format_1_digest(jax.tree.leaves([self.solver.tol, limit])):
-                return saved | {"max_iters": limit}
-        return saved | {"max_iters": np.inf}
-
-
-def _is_function(node: Any) -> bool:
-    return isinstance(node, functions.Function)
+def _risk(state: Any, job: Job) -> Any:
+    state, job = in_lane(state, job, 0)
+    return job.take_step(state)[1].risk
 
 
 def _on_host(prefix: str, tree: Any) -> Arrays:
@@ -170,9 +150,13 @@ def _close(saved: Any, present: Any, rtol: float, atol: float) -> bool:
 
 
 def _nested(saved: list[str], present: list[str]) -> bool:
-    """Whether no number was replaced by another. A library may hold more of its own, or fewer."""
-    before, now = collections.Counter(saved), collections.Counter(present)
-    return before <= now or now <= before
+    """Whether one list is the other with items left out, so that none was replaced or moved.
+
+    Another version of a library may add some of its own, or drop some.
+    """
+    shorter, longer = sorted((saved, present), key=len)
+    remaining = iter(longer)
+    return all(item in remaining for item in shorter)
 
 
 def _versions(*meshes: Any) -> str:
@@ -184,14 +168,10 @@ def _versions(*meshes: Any) -> str:
 
 @functools.cache
 def _source_digest() -> str:
+    """A hash of our code, without its comments, docstrings and spacing."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return _sha256(b"".join(file.read_bytes() for file in files))[:16]
+    return _sha256("".join(NOT_CODE.sub("", f.read_text(encoding="utf-8")) for f in files))[:16]
 
 
-def _format_1_digest(leaves: list[Any]) -> str:
-    arrays = map(hosts.to_host, leaves)
-    return _sha256(b"".join(f"{a.dtype}{a.shape}".encode() + a.tobytes() for a in arrays))
-
-
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

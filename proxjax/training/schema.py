@@ -4,32 +4,19 @@ The names are written out here, so that renaming a field cannot change the forma
 """
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jaxtyping import PyTree
 
 from proxjax.domains import Box, Domain, Sphere
 from proxjax.state import Anchor, Extra, State
-from proxjax.training import archive
+from proxjax.training import archive, migrations
 from proxjax.training.archive import Arrays, CheckpointError
 from proxjax.trajectory.history import History
 
-FORMAT = 2
-FORMAT_1_NAMES = {
-    r"^probe/0/": "probe/state/",
-    r"^probe/1/": "probe/history/",
-    r"/_arrays/(\d+)/state/": r"/layers/\1/",
-    r"/_arrays/": "/layers/",
-    r"/_optimizer_state\b": "/optimizer",
-    r"/_key$": "/seed",
-    r"/_mass$": "/mass",
-    r"/_anchor/": "/anchor/",
-}
+FORMAT = 3
 
 
 def layout(node: Any) -> Any:
@@ -95,20 +82,7 @@ def read(path: Path) -> tuple[dict[str, Any], Arrays]:
         raise CheckpointError(
             f"{path} has format {header['format']}, not {FORMAT}; upgrade proxjax"
         )
-    return header, _from_format_1(arrays) if header["format"] == 1 else arrays
-
-
-def _from_format_1(old: Arrays) -> Arrays:
-    arrays = {}
-    for name, array in old.items():
-        for pattern, replacement in FORMAT_1_NAMES.items():
-            name = name if "/record/" in name else re.sub(pattern, replacement, name)
-        # It kept bfloat16 without its name.
-        arrays[name] = array.view(jnp.bfloat16) if array.dtype == np.dtype("V2") else array
-        if name.startswith("state/") and name.endswith("/mass"):
-            for flag in "resolved", "other_neuron":
-                arrays[name.removesuffix("mass") + flag] = np.zeros(array.shape, bool)
-    return arrays
+    return migrations.upgrade(header, arrays)
 
 
 def load(path: str | os.PathLike, like: Any = None) -> tuple[Any, History]:
@@ -117,7 +91,7 @@ def load(path: str | os.PathLike, like: Any = None) -> tuple[Any, History]:
     Args:
         like: a state of the same kind, needed for an optimiser or a deep network.
     """
-    header, arrays = read(Path(path))
+    header, arrays = read(Path(path).expanduser())
 
     def by_name(prefix: str) -> Any:
         inner = [

@@ -4,7 +4,6 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +12,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from proxjax._internal import checks, hosts
-from proxjax._internal.jit import is_eager
+from proxjax._internal.program import is_eager
 from proxjax.hyper import Hyper, Solver
 from proxjax.steps.contract import StepFunction
 from proxjax.steps.proxlearn import step
@@ -68,6 +67,7 @@ def train(
         CheckpointError: if the file is damaged, is being written, or holds another run.
     """
     total = checks.count("num_steps", num_steps)
+    any_every = every is None
     if every is None:
         every = 1 << ((total - 1) // MOST_ENTRIES).bit_length()
     every = checks.count("every", every)
@@ -84,7 +84,7 @@ def train(
 
     with _opened(checkpoint, runner, writer) as file:
         if file and file.path.exists():
-            journal = file.resume(total, every)
+            journal = file.resume(total, every, any_every)
         quiet = None if progress and writer else True
         with tqdm(
             total=total, initial=journal.done, unit="step", disable=quiet, leave=False
@@ -98,16 +98,17 @@ def _opened(path: Any, runner: Runner, writer: bool) -> Iterator[Checkpoint | No
     if path is None:
         yield None
         return
+    path = archive.real_path(path)
     with contextlib.ExitStack() as stack:
         held = False
         try:
             if writer:
-                stack.enter_context(archive.locked(Path(path)))
+                stack.enter_context(archive.locked(path))
             held = True
         finally:  # the other processes must hear of a refusal
             if runner.shared and not hosts.first_process(held) and held:
                 raise archive.CheckpointError(f"{path} could not be opened by process 0")
-        yield Checkpoint(Path(path), runner, writer)
+        yield Checkpoint(path, runner, writer)
         if runner.shared:
             hosts.first_process(True)  # so that any may now read the file
 
@@ -122,22 +123,23 @@ def _finish(
             bar.set_postfix(risk=np.fmin.reduce(journal.pieces[-1].risk[-1], None), refresh=False)
             bar.update(journal.done - before)
             if file and (since_save := since_save + runner.seconds) >= SAVE_SECONDS:
-                file.save(journal)
-                saved, since_save = journal, 0.0
+                # Processes that share a run must save together, so they cannot go by its success.
+                saved = journal if file.save(journal) and not runner.shared else None
+                since_save = 0.0
     except KeyboardInterrupt:
         # In a shared run the other processes may not be listening.
         if file and journal.done and journal is not saved and not runner.shared:
-            file.save(journal)
+            file.save(journal, last=True)
         raise
     if file and journal is not saved:
-        file.save(journal)
+        file.save(journal, last=True)
     return journal
 
 
 def _conclude(journal: Journal) -> tuple[Any, History]:
     state, history = journal.state, journal.history()
     label = "lane {}: {}" if state.step.ndim else "{1}"
-    message = "\n".join(label.format(*failure) for failure in sorted(journal.failures))
+    message = "\n".join(label.format(lane, text) for lane, _, text in sorted(journal.failures))
     if not journal.alive().any():
         error = TrainingError(message)
         error.state, error.history = state, history

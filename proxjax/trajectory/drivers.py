@@ -8,7 +8,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from proxjax._internal import checks
-from proxjax._internal.jit import is_eager
+from proxjax._internal.jit import afresh
+from proxjax._internal.program import is_eager
 from proxjax._internal.xla import on_cpu
 from proxjax.hyper import Hyper, Solver
 from proxjax.steps.contract import StepFunction
@@ -85,7 +86,8 @@ def _drive(
     total = checks.count("num_steps", num_steps, least=0)
     every = min(checks.count("every", every), max(total, 1))
     lanes.require_memory(state, size)
-    if total and on_cpu() and jax.device_count() == 1 and mesh is None and is_eager():
+    one_cpu = on_cpu() and jax.device_count() == 1 and mesh is None
+    if total and one_cpu and is_eager() and not jax.config.jax_disable_jit:
         # The same program, called in pieces: nothing can stop a CPU within one.
         runner = Runner(state, job, size, None)
         journal = runner.begin(total, every)
@@ -94,6 +96,6 @@ def _drive(
             journal = journal.add(*runner.take(journal, count), count)
         return journal.state, jax.device_put(journal.history())
     if size is None:
-        return lanes.scan_one(state, job, total, every)
+        return afresh(lanes.scan_one)(state, job, total, every)
     numbers = lanes.place(np.arange(size), mesh)
-    return lanes.scan_lanes(numbers, state, job, total, every, size=size, spread=mesh is not None)
+    return afresh(lanes.scan_lanes)(numbers, state, job, total, every, size, mesh is not None)

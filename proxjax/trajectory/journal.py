@@ -10,6 +10,14 @@ import numpy as np
 from proxjax.trajectory.history import History, merge
 
 
+class Failure(NamedTuple):
+    """Why a lane stopped: a `code` for programs, and a `message` for people."""
+
+    lane: int
+    code: str = ""
+    message: str = ""
+
+
 class Journal(NamedTuple):
     """Immutable, so that an interrupt never finds it half updated.
 
@@ -21,7 +29,7 @@ class Journal(NamedTuple):
     every: int
     done: int = 0
     pieces: tuple[History, ...] = ()
-    failures: tuple[tuple[int, str], ...] = ()  # (lane, message)
+    failures: tuple[Failure, ...] = ()
 
     def add(self, state: Any, piece: History, count: int) -> "Journal":
         """Note `count` more steps. If a window is open, they must all lie within it."""
@@ -52,7 +60,7 @@ class Journal(NamedTuple):
     def alive(self) -> np.ndarray:
         """Which lanes have not failed."""
         alive = np.ones(math.prod(self.state.step.shape), bool)
-        alive[[lane for lane, _ in self.failures]] = False
+        alive[[failure.lane for failure in self.failures]] = False
         return alive.reshape(self.state.step.shape)
 
 

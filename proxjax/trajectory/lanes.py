@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from proxjax._internal import functions, limits
-from proxjax._internal.jit import TRACED, compiled
+from proxjax._internal.jit import afresh, jitted, prepare
 from proxjax._internal.xla import on_cpu
 from proxjax.hyper import Hyper
 from proxjax.state import clouds_in
@@ -27,20 +27,22 @@ STATE_COPIES = 3  # the start, the latest and the next
 def count_lanes(state: Any, hyper: Hyper | Schedule) -> int | None:
     """The length of the leading axis of the states and settings, or None if there is none."""
     if callable(hyper):
-        hyper = setting_at.freeze(hyper, np.int32(0)).program.outputs
+        hyper = prepare(_setting_at, hyper, np.int32(0)).outputs
     shapes = {np.shape(leaf) for leaf in [state.step, *jax.tree.leaves(hyper)]} - {()}
     if len(shapes) > 1 or any(len(shape) != 1 or shape == (0,) for shape in shapes):
         raise ValueError(f"state and hyper must share one leading axis, got {sorted(shapes)}")
     return shapes.pop()[0] if shapes else None
 
 
-@compiled
-def setting_at(schedule: Schedule, steps: Any) -> Hyper:
+def _setting_at(schedule: Schedule, steps: Any) -> Hyper:
     """A schedule's value at one step, or at each of several."""
     hyper = jax.vmap(schedule)(steps) if steps.ndim else schedule(steps)
     if not isinstance(hyper, Hyper):
         raise TypeError(f"hyper must be a Hyper, or return one; got a {type(hyper).__name__}")
     return hyper
+
+
+setting_at = afresh(_setting_at)
 
 
 def require_memory(state: Any, lanes: int | None) -> None:
@@ -75,31 +77,26 @@ def place(lanes: np.ndarray, mesh: Mesh | None) -> Any:
     return jax.device_put(padded, NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
 
 
-@compiled
 def scan_lanes(
     lanes: Int[Array, " L"],
     state: Any,
     job: Job,
     count: Any,
     every: Any,
-    *,
     size: int,
     spread: bool,
 ) -> tuple[Any, History]:
     """`scan_steps` for each of these lanes of the state and the settings."""
-    arrays, skeleton = functions.partition((state, job, count, every), TRACED)
+    arrays, skeleton = functions.partition((state, job, count, every), functions.TRACED)
 
     def local(lanes: Array, arrays: list[Array]) -> Any:
         state, job, count, every = functions.combine(arrays, skeleton)
 
         def one(lane: Array) -> Any:
-            own = jax.tree.map(lambda a: a[lane], state) if state.step.ndim else state
-            return scan_steps(
-                own, job._replace(hyper=_in_lane(job.hyper, lane)), count, every, size
-            )
+            return scan_steps(*in_lane(state, job, lane), count, every, size)
 
         batch = _batch_size(len(lanes), state, job.energy)
-        if batch == 1:
+        if batch == 1 or jax.config.jax_disable_jit:
             return lax.map(one, lanes)
         # Padded, since a smaller last batch would compile everything a second time.
         padded = jnp.pad(lanes, (0, -len(lanes) % batch), "edge")
@@ -113,14 +110,23 @@ def scan_lanes(
     return _first(size, jax.shard_map(local, mesh=mesh, check_vma=False, **specs)(lanes, arrays))
 
 
-@compiled
 def scan_one(state: Any, job: Job, count: Any, every: Any) -> tuple[Any, History]:
     return scan_steps(state, job, count, every, 1)
 
 
-@compiled
-def repeat(tree: Any, size: int) -> Any:
-    return jax.tree.map(lambda leaf: lax.broadcast(leaf, (size,)), tree)
+def repeat(state: Any, size: int) -> Any:
+    leaves, structure = jax.tree.flatten(state)  # or a new optimiser would compile this again
+    return jax.tree.unflatten(structure, _broadcast(leaves, size))
+
+
+@jitted
+def _broadcast(leaves: list[Array], size: int) -> list[Array]:
+    return [lax.broadcast(leaf, (size,)) for leaf in leaves]
+
+
+def in_lane(state: Any, job: Job, lane: Any) -> tuple[Any, Job]:
+    own = jax.tree.map(lambda a: a[lane], state) if state.step.ndim else state
+    return own, job._replace(hyper=_in_lane(job.hyper, lane))
 
 
 def _in_lane(hyper: Any, lane: Array) -> Any:

@@ -10,8 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from proxjax._internal import hosts, limits
-from proxjax._internal.jit import Frozen
-from proxjax._internal.program import Code
+from proxjax._internal.jit import Call, prepare
 from proxjax._internal.xla import on_cpu
 from proxjax.trajectory import lanes
 from proxjax.trajectory.history import History
@@ -28,41 +27,41 @@ class Runner:
     def __init__(self, state: Any, job: Job, size: int | None, mesh: Mesh | None) -> None:
         """`size` is the number of lanes, or None for one run."""
         self.job, self.size, self.mesh = job, size, mesh
-        if size is not None and not state.step.ndim:
-            state = lanes.repeat(state, size)
-        self.start, self._calls = state, {}  # type: ignore[var-annotated]
-        self._restart(with_entries_of(self.call(1, 1).program.outputs[0], state))
-        self._layout = None
-        if jax.device_count() > 1:
-            # Zero steps lay the state out on the devices. It is then held to that layout, since
-            # another would mean another program, and other rounding.
-            self._restart(self.call(0, 1)(*self._arguments(self.start, None, 0, 1))[0])
-            if self.start.step.committed:
-                self._layout = jax.tree.map(lambda leaf: leaf.sharding, self.start)
+        self._calls: dict[Any, Call] = {}
+        self.start = self._laid_out(self._completed(state))
         self.shared = not all(map(hosts.is_local, jax.tree.leaves(self.start)))
-        program = self.call(1, 1).program
-        room = program.outputs[1].step.shape[-1]
-        self._entry_bytes = limits.size_in_bytes(program.outputs[1]) // room
-        self._room, self._pace = room if on_cpu() else PIECE_ENTRIES, _pace_of(program.code)
-        if self.shared:  # each process has a past of its own
-            self._pace = [1]
         self.seconds = 0.0  # that the last piece took
 
-    def _restart(self, state: Any) -> None:
-        if state is not self.start:
-            self.start, self._calls = state, {}
+    def _completed(self, state: Any) -> Any:
+        """The state in every lane, with every entry of `extra` that the step keeps."""
+        if self.size is not None and not state.step.ndim:
+            state = lanes.repeat(state, self.size)
+        return with_entries_of(self.call(state).outputs[0], state)
 
-    def call(self, count: int, every: int) -> Frozen:
+    def _laid_out(self, state: Any) -> Any:
+        """The state as the program spreads it over the devices, which zero steps show."""
+        if jax.device_count() == 1 or jax.config.jax_disable_jit:
+            return state
+        return self.call(state, 0)(*self._arguments(state, None, 0, 1))[0]
+
+    def call(self, state: Any, count: int = 1, every: int = 1) -> Call:
         """On a CPU one program serves for all lengths. An accelerator needs to know its own."""
-        key = None if on_cpu() else (count, every)
+        leaves, structure = jax.tree.flatten(state)
+        key = structure, tuple(map(jax.typeof, leaves)), on_cpu() or (count, every)
         if key not in self._calls:
-            arguments = self._arguments(self.start, None, count, every)
-            if self.size is None:
-                self._calls[key] = lanes.scan_one.freeze(*arguments)
-            else:
-                options: dict[str, Any] = {"size": self.size, "spread": self.mesh is not None}
-                self._calls[key] = lanes.scan_lanes.freeze(*arguments, **options)
+            scan = lanes.scan_one if self.size is None else lanes.scan_lanes
+            self._calls[key] = prepare(scan, *self._arguments(state, None, count, every))
         return self._calls[key]
+
+    def digest(self) -> str:
+        """A hash of the program."""
+        return self.call(self.start).executable(*self._arguments(self.start, None, 1, 1)).digest
+
+    @functools.cached_property
+    def _pace(self) -> list[int]:
+        """The length of the next piece, as its one item."""
+        # Processes that share a run must agree on it, and each has a past of its own.
+        return [1] if self.shared or jax.config.jax_disable_jit else _pace_of(self.digest())
 
     def _arguments(self, state: Any, alive: np.ndarray | None, count: int, every: int) -> tuple:
         lengths = (np.int32(count), np.int32(every)) if on_cpu() else (count, every)
@@ -72,16 +71,22 @@ class Runner:
         if alive is not None:
             # A failed lane repeats a healthy one, or its hopeless solves would slow down the rest.
             numbers = np.where(alive, numbers, alive.argmax())
-        return lanes.place(numbers, self.mesh), state, self.job, *lengths
+        spread = self.mesh is not None
+        return lanes.place(numbers, self.mesh), state, self.job, *lengths, self.size, spread
 
     def begin(self, total: int, every: int) -> Journal:
-        require_room(math.ceil(total / every), self._entry_bytes)
+        history = self.call(self.start).outputs[1]
+        entry_bytes = limits.size_in_bytes(history) // history.step.shape[-1]
+        require_room(math.ceil(total / every), entry_bytes, on_host=True)
         return Journal(self.start, every)
 
     def next_length(self, journal: Journal, total: int, most: int | None = None) -> int:
         """How many steps the next piece should take."""
         every, into_window = journal.every, journal.done % journal.every
-        room = every - into_window if into_window else self._room * every
+        entries = self.call(self.start).outputs[1].step.shape[-1] if on_cpu() else PIECE_ENTRIES
+        room = every - into_window if into_window else entries * every
+        if jax.config.jax_debug_nans:  # a piece with a NaN is taken again, slowly
+            room = 1
         count = min(most or self._pace[0], total - journal.done, room)
         if on_cpu():
             return count
@@ -92,7 +97,7 @@ class Runner:
         """The state after `count` more steps, and their entries on the host, time first."""
         began, every = time.perf_counter(), min(journal.every, count)
         arguments = self._arguments(journal.state, journal.alive(), count, every)
-        state, history = self.call(count, every)(*arguments)
+        state, history = self.call(self.start, count, every)(*arguments)
         jax.block_until_ready(history.step)  # the one wait that Ctrl-C can interrupt
         entries, axis = math.ceil(count / every), state.step.ndim
         piece = jax.tree.map(lambda a: hosts.to_host(a).swapaxes(0, axis)[:entries].copy(), history)
@@ -101,10 +106,13 @@ class Runner:
             self.seconds = hosts.first_process(self.seconds)
         fitting = int(count * PIECE_SECONDS / self.seconds)
         self._pace[0] = max(1, min(GROWTH * self._pace[0], fitting))
-        return (state if self._layout is None else jax.device_put(state, self._layout)), piece
+        if jax.device_count() > 1 and self.start.step.committed:
+            # Another layout would mean another program, and other rounding.
+            state = jax.device_put(state, jax.tree.map(lambda leaf: leaf.sharding, self.start))
+        return state, piece
 
 
 @functools.lru_cache(maxsize=256)
-def _pace_of(code: Code) -> list[int]:
+def _pace_of(digest: str) -> list[int]:
     """The length of piece that last suited this program, so that a short run is one piece."""
     return [1]

@@ -1,5 +1,6 @@
 """The steps of one lane, traced as one loop."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ from jaxtyping import Array
 
 from proxjax._internal import limits, loops
 from proxjax._internal.functions import Function
-from proxjax._internal.program import trace
+from proxjax._internal.meshes import vary, zeros
+from proxjax._internal.program import Program, trace
 from proxjax.hyper import Hyper, Solver
 from proxjax.state import State, StepInfo, clouds_in
 from proxjax.steps import contract
@@ -29,6 +31,10 @@ class Job(NamedTuple):
     step_fn: Function
     record: Callable[[Any], Any] | None
 
+    def take_step(self, state: Any) -> tuple[Any, StepInfo]:
+        hyper = self.hyper(state.step) if callable(self.hyper) else self.hyper
+        return contract.take_step(self.step_fn.value, state, self.energy, hyper, self.solver)
+
 
 def make_job(state: Any, energy: Any, hyper: Any, solver: Any, step_fn: Any, record: Any) -> Job:
     contract.check_arguments(state, energy, hyper, solver)
@@ -44,29 +50,25 @@ def scan_steps(state: Any, job: Job, count: Any, every: Any, lanes: int) -> tupl
     `lanes` is how many such runs there are, whose histories must fit in memory together.
     """
 
-    def one_step(state: Any) -> tuple[Any, StepInfo]:
-        hyper = job.hyper(state.step) if callable(job.hyper) else job.hyper
-        return contract.take_step(job.step_fn.value, state, job.energy, hyper, job.solver)
+    def entry(state: Any, info: StepInfo) -> History:
+        info = info._replace(converged=info.converged & contract.is_sound(state))
+        recorded = None if job.record is None else job.record(state)
+        return History(step=state.step, record=recorded, **info._asdict())
 
-    state = contract.note_neuron(state, job.energy)
-    step = trace(one_step, state)
-    if (filled := with_entries_of(step.outputs[0], state)) is not state:
-        state, step = filled, trace(one_step, filled)
-    _require_same_shapes(state, step.outputs[0])
+    if jax.config.jax_disable_jit and count:
+        return _step_in_python(job, entry, state, int(count), int(every))
+    state, step = _settle(job, state)
 
     def blank() -> StepInfo:
-        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), step.outputs[1])
-        return zeros._replace(converged=jnp.array(True), skipped=jnp.array(True))
+        info = jax.tree.map(zeros, step.outputs[1])
+        return info._replace(converged=~info.converged, skipped=~info.skipped)
 
     def merged_step(carry: tuple[Any, StepInfo]) -> tuple[Any, StepInfo]:
         state, info = step(carry[0])
-        return state, merge(carry[1], info)
+        return jax.tree.map(vary, state, carry[0]), merge(carry[1], info)
 
     def close(carry: tuple[Any, StepInfo]) -> tuple[tuple[Any, StepInfo], History]:
-        state, info = carry
-        info = info._replace(converged=info.converged & contract.is_sound(state))
-        recorded = None if job.record is None else job.record(state)
-        return (state, blank()), History(step=state.step, record=recorded, **info._asdict())
+        return (carry[0], blank()), entry(*carry)
 
     carry = (state, blank())
     parts = trace(merged_step, carry), trace(close, carry), carry
@@ -80,9 +82,39 @@ def scan_steps(state: Any, job: Job, count: Any, every: Any, lanes: int) -> tupl
     return carry[0], history
 
 
-def require_room(entries: int, entry_bytes: int) -> None:
+def _settle(job: Job, state: Any) -> tuple[Any, Program]:
+    """The state in the form that a step keeps, as a loop needs it; and that step, traced."""
+    step = trace(job.take_step, state)
+    settled = with_entries_of(step.outputs[0], state)
+    if settled is state:
+        _require_same_shapes(state, step.outputs[0])
+        settled = jax.tree.map(vary, state, step.outputs[0])
+        if all(a is b for a, b in zip(*map(jax.tree.leaves, (state, settled)), strict=True)):
+            return state, step
+    return _settle(job, settled)
+
+
+def _step_in_python(
+    job: Job,
+    entry: Callable[..., History],
+    state: Any,
+    count: int,
+    every: int,
+) -> tuple[Any, History]:
+    """For `jax.disable_jit`, under which a step is given arrays, and never tracers."""
+    entries = []
+    for first in range(0, count, every):
+        infos = []
+        for _ in range(min(every, count - first)):
+            state, info = job.take_step(state)
+            infos.append(info)
+        entries.append(entry(state, functools.reduce(merge, infos)))
+    return state, jax.tree.map(lambda *column: jnp.array(column), *entries)
+
+
+def require_room(entries: int, entry_bytes: int, on_host: bool = False) -> None:
     remedy = f"every is too small, for a history of {entries:,} entries"
-    limits.require_memory({remedy: 2 * entries * entry_bytes})
+    limits.require_memory({remedy: 2 * entries * entry_bytes}, on_host)
 
 
 def with_entries_of(result: Any, state: Any) -> Any:

@@ -1,0 +1,51 @@
+"""Share one compilation among traces that lower to the same text."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from proxjax._internal import hosts
+from proxjax._internal.program import Program, embedded_arrays, evaluator
+
+MAX_KEPT, MAX_KEPT_LARGE = 256, 4
+LARGE = 2**20  # bytes of text and of embedded arrays, which a kept executable holds on to
+CALLS_PYTHON = re.compile("callback|host_transfer")  # the text does not say which function
+MAIN = re.compile(r"func public @main.*")
+
+
+class Executable(NamedTuple):
+    """A jitted function of a program's constants and arguments, and a hash of that program."""
+
+    run: Callable[..., list[Any]]
+    digest: str
+
+
+def find(program: Program, arrays: list[Any], name: str) -> Executable:
+    """An earlier executable that computes the same, or else a new one."""
+    evaluate = evaluator(program)
+    evaluate.__name__ = evaluate.__qualname__ = name
+    # Every argument is kept, or the text would not say which of them the program uses.
+    run = jax.jit(evaluate, keep_unused=True)
+    text = run.lower(*program.constants, *arrays).as_text()
+    # From jax 0.12 the text has a marked argument in place of each large embedded array.
+    embedded = list(embedded_arrays(program))
+    contents = "".join([text, *map(hosts.digest, embedded)])
+    new = Executable(run, hashlib.sha256(contents.encode()).hexdigest())
+    if CALLS_PYTHON.search(text) or MAIN.findall(text)[0].count("jax.const") > len(embedded):
+        return new
+    # The text cannot tell a key from its words, nor a weak type from a strong one.
+    values = [*program.constants, *arrays, *jax.tree.leaves(program.outputs)]
+    shelf = _large if len(text) + sum(array.nbytes for array in embedded) > LARGE else _usual
+    return shelf(new.digest, tuple(map(jax.typeof, values))).setdefault(settings(), new)
+
+
+def settings() -> tuple:
+    """All of JAX's, as this thread sees them."""
+    return repr(list(jax.config.values.values())), jax.sharding.get_abstract_mesh()
+
+
+_usual, _large = (functools.lru_cache(n)(lambda *key: {}) for n in (MAX_KEPT, MAX_KEPT_LARGE))

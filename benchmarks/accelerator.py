@@ -13,7 +13,7 @@ import numpy as np
 
 import proxjax as pj
 from benchmarks import against_ott, literal, speed
-from benchmarks.measure import compile_seconds, machine, print_table, race
+from benchmarks.measure import compile_seconds, jitted, machine, print_table, race
 from benchmarks.scaling import DENSE, SOLVED, flow, problem
 
 STEPS, TOLERANCE = 20, 1e-3  # few steps, since rounding grows along a run
@@ -41,7 +41,7 @@ def check(name: str) -> list[Any]:
         for a, b in [(found.particles, expected.particles), (found.weights, expected.weights)]
     )
     same = all(map(np.array_equal, *map(jax.tree.leaves, (found, pieces))))
-    timed = functools.partial(run, state, *job, 200, every=200)
+    timed = jitted(run, state, *job, 200, every=200)
     times = [f"{compile_seconds(timed):.1f}", f"{race(timed, rounds=3)[0] / 0.2:.3g}"]
     passed = history.converged.all() and error < TOLERANCE
     return [name, "passed" if passed else "FAILED", f"{error:.0e}", "yes" if same else "no", *times]
@@ -50,7 +50,7 @@ def check(name: str) -> list[Any]:
 def against_pytorch() -> Iterator[list[Any]]:
     job = speed.settled(literal.talk_job("wdbc"))
     grid = job.hyper.replace(beta=job.hyper.beta * np.linspace(0.9, 1.1, 64))
-    sweep = functools.partial(pj.sweep, *job[:2], grid, 50, step_fn=pj.paper_step, every=50)
+    sweep = jitted(pj.sweep, *job[:2], grid, 50, step_fn=pj.paper_step, every=50)
     calls = literal.in_torch(job, 50), speed.stepper(job, 1000), sweep
     theirs, *ours = np.divide(race(*calls, rounds=3), [50, 1000, 64 * 50])
     for name, time in zip(["one run", "a member of a sweep of 64"], ours, strict=True):

@@ -19,7 +19,7 @@ import optax
 import pandas as pd
 
 import proxjax as pj
-from benchmarks.measure import machine, print_table, race
+from benchmarks.measure import jitted, machine, print_table, race
 from proxjax.experiments import EXPERIMENTS
 from proxjax.tabular.table import moments, standardise
 
@@ -85,8 +85,8 @@ def rows(folder: Path | None) -> Iterator[list[Any]]:
         risk, hyper = pj.Risk(x, y, pj.DenseNeuron(activation)), pj.Hyper(BETA, 0.02)
         plain = np.array([race_to_a_risk(risk, start(risk, seed), PLAIN) for seed in SEEDS])
         adam = [race_to_a_risk(risk, start(risk, seed, ADAM), WITH_ADAM)[0] for seed in SEEDS]
-        run = functools.partial(pj.run, start(risk, 0), risk, hyper, 300, every=300)
-        steps = (functools.partial(run, step_fn=s) for s in (pj.birth_death_step, pj.langevin_step))
+        run = functools.partial(jitted, pj.run, start(risk, 0), risk, hyper, 300, every=300)
+        steps = (run(step_fn=s) for s in (pj.birth_death_step, pj.langevin_step))
         (best, same), cost = geometric_mean(plain[:, :2]), np.divide(*race(*steps))
         table.append([best, same, cost, best / cost, geometric_mean(adam)])
         failures += (diverged := int(plain[:, 2].sum()))

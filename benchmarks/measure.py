@@ -1,5 +1,6 @@
 """Time functions side by side, and print Markdown tables."""
 
+import functools
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -14,6 +15,12 @@ def seconds(function: Callable[[], Any]) -> float:
     began = time.perf_counter()
     jax.block_until_ready(function())
     return time.perf_counter() - began
+
+
+def jitted(driver: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
+    """A call of `run` or `sweep` under `jax.jit`, so that a repeat times only its steps."""
+    *job, steps = args
+    return functools.partial(jax.jit(lambda *job: driver(*job, steps, **options)), *job)
 
 
 def laps(*functions: Callable[[], Any], rounds: int) -> np.ndarray:

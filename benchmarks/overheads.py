@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import proxjax as pj
-from benchmarks.measure import compile_seconds, print_table, race, seconds
+from benchmarks.measure import compile_seconds, jitted, print_table, race, seconds
 from benchmarks.scaling import problem
 from proxjax.randomness import NOISE_GENERATOR
 
@@ -64,15 +64,14 @@ def loop_rows() -> Iterator[list[Any]]:
             )
             energy, gradient, data = pj.Potential(well), jax.vmap(jax.grad(well)), ()
         steps = 10**8 // (size * (10 * columns + rows))
-        run = functools.partial(
-            pj.run, state, energy, pj.Hyper(BETA, STEP_SIZE), steps, every=steps
-        )
+        job = pj.run, state, energy, pj.Hyper(BETA, STEP_SIZE), steps
+        run, langevin = (jitted(*job, step_fn=s, every=steps) for s in (pj.step, pj.langevin_step))
         own = functools.partial(by_hand(gradient, steps), state.particles, state.seed, *data)
         waits = np.median(
             [[compile_seconds(call) for call in (run, own)] for _ in range(3)], axis=0
         )
         assert run()[1].skipped.all()
-        ours, plain, theirs = race(run, functools.partial(run, step_fn=pj.langevin_step), own)
+        ours, plain, theirs = race(run, langevin, own)
         name = f"{'network' if rows else 'flow'}, {size:,} × {columns}" + f", {rows} rows" * bool(
             rows
         )
@@ -88,6 +87,23 @@ def loop_rows() -> Iterator[list[Any]]:
 def loop() -> None:
     ratios = ["over by hand", "over `langevin_step`"]
     print_table(["job", "`step`, µs", *ratios, "compile s (over by hand)"], loop_rows())
+
+
+def calls() -> None:
+    """What a call costs once it is compiled, on a job too small to matter."""
+    (state, risk), hyper = problem(30, 20, 10), pj.Hyper(1e3, 0.1)
+    grid, relu = pj.grid(beta=[1e2, 1e3], step_size=0.1), pj.DenseNeuron(jax.nn.relu)
+    cases = {
+        "`step`": lambda: pj.step(state, risk, hyper),
+        "`run`": lambda: pj.run(state, risk, hyper, 1),
+        "`run` inside `jax.jit`": jitted(pj.run, state, risk, hyper, 1),
+        "`sweep`": lambda: pj.sweep(state, risk, grid, 1),
+        "`predict`": lambda: pj.predict(state, risk.data.x),
+        "`predict` with another neuron": lambda: pj.predict(state, risk.data.x, relu),
+        "`free_energy`": lambda: pj.free_energy(state, risk, hyper),
+    }
+    rows = ([name, f"{1e3 * race(call, rounds=31)[0]:.3g}"] for name, call in cases.items())
+    print_table(["call", "ms"], rows)
 
 
 def command() -> None:

@@ -12,7 +12,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import proxjax as pj
-from benchmarks.measure import print_table, race, seconds
+from benchmarks.measure import jitted, print_table, race, seconds
 
 SOLVED = pj.Hyper(1e3, 0.1, epsilon=10)  # a kernel that spans the cloud
 COLD, DENSE = pj.Hyper(1e5, 1e-4), pj.Hyper(1, 0.05)
@@ -38,7 +38,7 @@ def step_time(job: tuple, hyper: pj.Hyper, step_fn: Any = pj.step, skipped: bool
     assert info.converged
     assert info.skipped == skipped
     steps = int(np.clip(0.2 / seconds(lambda: step_fn(state, energy, hyper)), 1, 200))
-    run = functools.partial(pj.run, state, energy, hyper, steps, step_fn=step_fn, every=steps)
+    run = jitted(pj.run, state, energy, hyper, steps, step_fn=step_fn, every=steps)
     return race(run, rounds=3)[0] / steps
 
 

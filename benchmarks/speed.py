@@ -1,4 +1,4 @@
-"""python -m benchmarks.speed [paper] [prox] [interfaces] [loop] [command] [scaling]"""
+"""python -m benchmarks.speed [paper] [prox] [interfaces] [loop] [calls] [command] [scaling]"""
 
 import functools
 import sys
@@ -15,6 +15,7 @@ from benchmarks.literal import talk_job
 from benchmarks.measure import (
     compile_seconds,
     gemm_rate,
+    jitted,
     laps,
     machine,
     print_table,
@@ -34,7 +35,7 @@ def settled(job: Job) -> Job:
 
 def stepper(job: Job, steps: int, **changes: Any) -> Callable[[], Any]:
     job = job._replace(**changes)
-    return lambda: pj.run(job.state, job.energy, job.hyper, steps, step_fn=job.step_fn, every=steps)
+    return jitted(pj.run, job.state, job.energy, job.hyper, steps, step_fn=job.step_fn, every=steps)
 
 
 def always_solving(state: pj.State, *args: Any) -> tuple[pj.State, pj.StepInfo]:
@@ -116,7 +117,7 @@ def interface_rows() -> Iterator[list[Any]]:
         for lanes in 5, 64:
             factors = np.linspace(0.9, 1.1, lanes)
             grid = job.hyper.replace(beta=job.hyper.beta * factors)
-            sweep = functools.partial(pj.sweep, job.state, job.energy, grid, steps, every=steps)
+            sweep = jitted(pj.sweep, job.state, job.energy, grid, steps, every=steps)
             name = f"a member of a sweep of {lanes}, against a run; {label}"
             yield row(name, sweep, stepper(job, 5 * steps), (lanes * steps, 5 * steps))
 
@@ -152,6 +153,7 @@ PARTS = {
     "prox": against_ott.main,
     "interfaces": interfaces,
     "loop": overheads.loop,
+    "calls": overheads.calls,
     "command": overheads.command,
     "scaling": scaling.main,
 }

@@ -18,7 +18,7 @@ import numpy as np
 from scipy import stats
 
 import proxjax as pj
-from benchmarks.measure import machine, print_table, race
+from benchmarks.measure import jitted, machine, print_table, race
 
 LINE = np.linspace(-5, 5, 2000)
 QUANTITIES = ["mean", "variance", "mode mass"]
@@ -108,7 +108,9 @@ def time_rows() -> Iterator[list[Any]]:
         runs = [functools.partial(pj.run, start, energy, hyper, step_fn=s) for s in steps]
         means = [run(4000, every=10, record=observe)[1].record[20:, 0] for run in runs]
         gain = np.mean(means[1] ** 2) / np.mean(means[0] ** 2)
-        cost = np.divide(*race(*(functools.partial(run, 100, every=100) for run in runs)))
+        cost = np.divide(
+            *race(*(jitted(pj.run, start, energy, hyper, 100, step_fn=s, every=100) for s in steps))
+        )
         # In that time Langevin affords `cost` times the particles, or its root with pairs.
         at_equal_time = gain / (cost**0.5 if W else cost)
         ratios = (f"{ratio:.3g}×" for ratio in (gain, cost, at_equal_time))

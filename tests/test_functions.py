@@ -228,9 +228,14 @@ def test_a_finished_run_keeps_nothing_of_its_functions():
         )
         return weakref.ref(table)
 
-    tables = [go(value) for value in (1.0, 2.0, 3.0)]
-    gc.collect()
-    assert [table() for table in tables] == [None] * 3
+    def objects_after(*values):
+        tables = [go(value) for value in values]
+        gc.collect()
+        assert all(table() is None for table in tables)
+        return len(gc.get_objects())
+
+    # A trace that stayed in one of JAX's caches would be about a thousand objects.
+    assert -objects_after(1.0, 2.0) + objects_after(3.0, 4.0, 5.0, 6.0) < 1000
 
 
 def test_every_kind_of_function_is_read_afresh():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from proxjax._internal import hosts
-from proxjax._internal.program import Program, embedded_arrays, evaluator
+from proxjax._internal.program import Program, embedded_arrays, evaluator, inputs_used
 
 MAX_KEPT, MAX_KEPT_LARGE = 256, 4
 LARGE = 2**20  # bytes of text and of embedded arrays, which a kept executable holds on to
@@ -28,14 +28,17 @@ def find(program: Program, arrays: list[Any], name: str) -> Executable:
     """An earlier executable that computes the same, or else a new one."""
     evaluate = evaluator(program)
     evaluate.__name__ = evaluate.__qualname__ = name
-    # Every argument is kept, or the text would not say which of them the program uses.
-    run = jax.jit(evaluate, keep_unused=True)
+    run = jax.jit(evaluate)
     text = run.lower(*program.constants, *arrays).as_text()
-    # From jax 0.12 the text has a marked argument in place of each large embedded array.
-    embedded = list(embedded_arrays(program))
-    contents = "".join([text, *map(hosts.digest, embedded)])
+    # The text drops the arguments that go unused, without saying which. From jax 0.12 it also
+    # has an argument marked "jax.const" in place of each large embedded array.
+    used, embedded = inputs_used(program), list(embedded_arrays(program))
+    contents = "".join([text, str(used), *map(hosts.digest, embedded)])
     new = Executable(run, hashlib.sha256(contents.encode()).hexdigest())
-    if CALLS_PYTHON.search(text) or MAIN.findall(text)[0].count("jax.const") > len(embedded):
+    main = MAIN.findall(text)[0]
+    marked = main.count("jax.const")
+    accounted_for = marked <= len(embedded) and main.count("%arg") == marked + sum(used)
+    if CALLS_PYTHON.search(text) or not accounted_for:
         return new
     # The text cannot tell a key from its words, nor a weak type from a strong one.
     values = [*program.constants, *arrays, *jax.tree.leaves(program.outputs)]

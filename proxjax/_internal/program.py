@@ -80,6 +80,11 @@ def largest_array(program: Program) -> int:
     return max((math.prod(getattr(v.aval, "shape", ())) for v in results), default=0)
 
 
+def inputs_used(program: Program) -> list[bool]:
+    """For each constant and argument, whether the result depends on it."""
+    return dce_jaxpr(program.jaxpr, True)[1]
+
+
 def embedded_arrays(program: Program) -> Iterator[Any]:
     """Those that lie within the equations, as what an inner `jax.jit` closed over does."""
     for jaxpr in _within(program.jaxpr):

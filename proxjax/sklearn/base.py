@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -19,12 +20,13 @@ from proxjax.sklearn.pickling import storable
 from proxjax.state import State, init
 from proxjax.tabular import table as tabular
 from proxjax.tabular.bins import BinnedNeuron, Bins
-from proxjax.tabular.table import ACTIVATIONS, Plan, Table
+from proxjax.tabular.table import Plan, Table
 from proxjax.tabular.tuning import Search
 from proxjax.training.train import train
 
 Part = tuple[np.ndarray, np.ndarray]  # particles, and their weights in a blend
 
+ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh}
 OPTIMIZERS = {"adam": tabular.ADAM}
 HISTORY_ENTRIES = 50
 FOLDS_SHARE = 0.5

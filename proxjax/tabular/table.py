@@ -23,7 +23,6 @@ from proxjax.networks.predict import predict
 from proxjax.state import State, init
 from proxjax.tabular.bins import BinnedNeuron, Bins, fit_bins
 
-ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh}
 ADAM = optax.scale_by_adam(b2=0.99)
 WARM_UP = 20  # steps
 LAST_RATE = 0.01  # of the greatest step size
@@ -32,7 +31,7 @@ DOUBT = (
     1e-3  # mixed into held-out probabilities, so that one confident mistake cannot swamp the rest
 )
 
-_OUR_TRACES: dict = {}
+_TRACES: dict = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,10 +70,11 @@ class Plan:
         return None if self.batch_size is None else checks.count("batch_size", self.batch_size)
 
     def traced_once(self) -> contextlib.AbstractContextManager:
-        """Within this the many short runs of a fit share their traces. Our own activations and
+        """Within this the many short runs of a fit share their traces. JAX's activations and our
         optimiser never change, so theirs serve every fit."""
-        ours = self.activation in ACTIVATIONS.values() and self.optimizer in (ADAM, None)
-        return unchanging(_OUR_TRACES if ours else {})
+        known = self.activation is jnp.tanh or id(self.activation) in map(id, vars(jax.nn).values())
+        fixed = known and self.optimizer in (ADAM, None)
+        return unchanging(_TRACES if fixed else {})
 
     def schedule(self) -> "Annealing":
         peak = Hyper(self.beta, self.step_size, self.epsilon, self.weight_decay, self.noise_scale)

@@ -12,6 +12,7 @@ OPTIMISED = True
 
 
 @pytest.mark.parametrize("size", [300, 3000])
+@pytest.mark.slow
 def test_it_finds_the_masses_across_a_barrier_that_langevin_does_not_cross(size):
     def well(u):
         return 12 * (u**2 - 1) ** 2 + 0.5 * u
@@ -35,6 +36,7 @@ def test_it_finds_the_masses_across_a_barrier_that_langevin_does_not_cross(size)
 
 
 @pytest.mark.parametrize("dimension", [1, 2, 3, 10])
+@pytest.mark.slow
 def test_it_keeps_a_gaussian(dimension):
     job = (*crowd(500, dimension), pj.Hyper(1, 0.01), 1500)
     _, history = pj.run(*job, step_fn=pj.birth_death_step, every=10, record=moments)
@@ -42,6 +44,7 @@ def test_it_keeps_a_gaussian(dimension):
 
 
 @pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.relu])
+@pytest.mark.slow
 def test_it_learns_sooner_and_is_stable_wherever_langevin_is(activation):
     x = normal(200, 3)
     risk = pj.Risk(x, np.sin(2 * x[:, 0]) * x[:, 1], pj.DenseNeuron(activation))
@@ -69,6 +72,7 @@ def test_the_dying_become_copies_with_their_optimizers_state():
 
 
 @pytest.mark.parametrize("step_fn", [pj.birth_death_step, pj.kinetic_step])
+@pytest.mark.slow
 def test_sweeps_checkpoints_and_gradients(tmp_path, step_fn):
     grid = pj.grid(beta=1e3, step_size=0.1, friction=[0.5, 2])
     pj.train(*setup(), grid, 7, step_fn=step_fn, checkpoint=tmp_path / "run")

@@ -41,6 +41,7 @@ def measured(law, size, seed):
     return pj.duality_gap(pj.init(KEY, points), pj.Risk(X, Y, neuron), HYPER), exact
 
 
+@pytest.mark.slow
 def test_it_matches_quadrature_and_bounds_the_distance_from_the_optimum():
     best = optimum()
     for tilt in 0.1, 0.5:
@@ -51,6 +52,7 @@ def test_it_matches_quadrature_and_bounds_the_distance_from_the_optimum():
             assert gap.value + gap.error > free_energy(law) - free_energy(best)
 
 
+@pytest.mark.slow
 def test_it_goes_to_zero_and_is_never_negative_beyond_its_bar():
     small, large = (
         [measured(optimum(), size, seed)[0] for seed in range(3)] for size in (150, 1000)

@@ -56,6 +56,7 @@ def test_every_layer_against_finite_differences(x64):
         assert np.sum(parts[i].weight * direction) == expected
 
 
+@pytest.mark.slow
 def test_finite_layers_learn_in_a_checkpointed_sweep(tmp_path):
     _, _, x, y = problem()
     network = deep.init([eqx.nn.Linear(3, 1, key=KEY), cloud(1, 1)], optax.adam(0.05))

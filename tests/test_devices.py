@@ -21,14 +21,17 @@ def finish(*processes):
 
 
 @pytest.mark.parametrize("axes", ["explicit", "auto"])
+@pytest.mark.slow
 def test_sharded_rows_particles_and_lanes(axes):
     finish(launch("one_process", axes))
 
 
+@pytest.mark.slow
 def test_inside_a_users_shard_map():
     finish(launch("manual_axes"))
 
 
+@pytest.mark.slow
 def test_two_processes_with_a_checkpoint(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

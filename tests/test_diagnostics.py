@@ -15,6 +15,7 @@ def well(u):
 
 
 @pytest.mark.parametrize("h", [1e-2, 1e-3, 1e-4])
+@pytest.mark.slow
 def test_density_beats_scipy_on_a_double_well(h):
     gibbs = np.exp(-2 * well(LINE)) / np.trapezoid(np.exp(-2 * well(LINE)), LINE)
     draws = np.random.default_rng(0).random((4, 500, 1))
@@ -56,6 +57,7 @@ def mixture(rng, dimension, gap, fraction, ratio):
 # Compared with the sample's own mean log-density, since in 50 dimensions that of any 1,000 points
 # is itself 0.16 from the entropy. In a free energy, the energy's term cancels that.
 @pytest.mark.parametrize("dimension", [1, 3, 20, 50])
+@pytest.mark.slow
 def test_entropy_of_gaussians_and_mixtures(dimension):
     rng = np.random.default_rng(dimension)
     for case in (0, 0, 1), (3, 0.5, 1), (6, 0.5, 1), (20, 0.2, 1), (8, 0.3, 0.5):
@@ -93,6 +95,7 @@ def test_entropy_of_laws_that_are_far_from_gaussian():
 @pytest.mark.parametrize(
     "particles", [np.ones((5, 1)), np.ones((5, 4)), normal(2, 9), normal(20, 21)]
 )
+@pytest.mark.slow
 def test_degenerate_clouds_give_numbers(particles):
     assert np.isfinite(entropy(particles))
     assert not np.isnan(pj.density(pj.init(KEY, particles), particles)).any()

@@ -16,6 +16,7 @@ def uniform(size, dimension, low, high):
     return np.random.default_rng(0).uniform(low, high, (size, dimension))
 
 
+@pytest.mark.slow
 def test_a_study_finds_kuramotos_order_parameter_on_the_circle():
     def kuramoto(K):
         return pj.Potential(lambda u: 0.0, lambda u, v: -K * jnp.cos(u - v))
@@ -50,6 +51,7 @@ def test_reflected_diffusion_decays_as_its_cosine_series():
 
 
 @pytest.mark.parametrize("step_fn", STEPS)
+@pytest.mark.slow
 def test_a_slope_against_a_wall(step_fn):
     start = pj.init(KEY, uniform(400, 1, 0, 1), domain=pj.Box(0, 1))
     hyper = pj.Hyper(1, 0.02 if step_fn is pj.kinetic_step else 1e-3)
@@ -61,6 +63,7 @@ def test_a_slope_against_a_wall(step_fn):
 
 
 @pytest.mark.parametrize("step_fn", STEPS)
+@pytest.mark.slow
 def test_von_mises_fisher_on_the_sphere(step_fn):
     start = pj.init(KEY, normal(500, 3), domain=pj.Sphere())
     hyper = pj.Hyper(2, 0.1 if step_fn is pj.kinetic_step else 0.01)
@@ -72,6 +75,7 @@ def test_von_mises_fisher_on_the_sphere(step_fn):
     assert history.record[30:].mean() == pytest.approx(1 / np.tanh(4) - 1 / 4, abs=0.02)
 
 
+@pytest.mark.slow
 def test_density_and_free_energy_of_uniform_laws():
     for domain, particles, volume, edge in [
         (pj.Periodic(), uniform(1000, 1, -20 * np.pi, 20 * np.pi), 2 * np.pi, [[np.pi], [-9]]),

@@ -82,6 +82,7 @@ def test_wdbc_by_default(capsys):
     assert min(score["weighted"], score["unweighted"]) >= 0.96
 
 
+@pytest.mark.slow
 def test_sinusoid_by_default_with_figures(capsys, tmp_path):
     (score,) = command(capsys, "sinusoid", "--out", tmp_path / "out")
     assert score["weighted"] < 1e-3
@@ -89,6 +90,7 @@ def test_sinusoid_by_default_with_figures(capsys, tmp_path):
     assert {path.name for path in (tmp_path / "out").iterdir()} == names
 
 
+@pytest.mark.slow
 def test_diabetes_comes_from_the_users_file(capsys, folder):
     assert cli.main(["run", "diabetes"]) == 1
     assert str(folder / "diabetes.mat") in capsys.readouterr().err
@@ -109,6 +111,7 @@ def test_the_test_rows_have_no_say():
     assert_identical(*states)
 
 
+@pytest.mark.slow
 def test_the_talks_softmax_recipe_learns():
     labels = np.arange(60) % 3
     digits = dataclasses.replace(EXPERIMENTS["semeion"], load=lambda: (np.eye(3)[labels], labels))
@@ -118,6 +121,7 @@ def test_the_talks_softmax_recipe_learns():
     assert result.scores[0]["weighted_risk"] < result.history.record["weighted"][0] / 10
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes_bit_for_bit(capsys, tmp_path):
     job = ["wdbc", "--paper", "--beta", "0.05", "--steps", "2000"]
     path, launch = tmp_path / "a/run-0.npz", [sys.executable, "-m", "proxjax", "run"]
@@ -166,11 +170,13 @@ def test_out_never_drops_results(capsys, tmp_path):
     assert json.loads(path.read_text(encoding="utf-8")) == three
 
 
+@pytest.mark.slow
 def test_a_beta_beyond_float32_spoils_no_other(capsys):
     scores = command(capsys, "wdbc", "--beta", 1e40, 1e4)
     assert min(score["weighted"] for score in scores) > 0.95
 
 
+@pytest.mark.slow
 def test_a_damaged_compilation_is_written_again(tmp_path):
     def complaints():
         job = [sys.executable, "-m", "proxjax", "run", "wdbc", "--paper", "--steps", "1"]

@@ -46,6 +46,7 @@ def test_double_well_reaches_its_gibbs_density():
     )
 
 
+@pytest.mark.slow
 def test_mckean_vlasov_moments():
     a, b, beta, size = 1.0, 2.0, 0.5, 1000
     energy = pj.Potential(lambda t: a * t @ t / 2, lambda t, s: b * (t - s) @ (t - s) / 2)

@@ -281,12 +281,13 @@ def test_equal_lambdas_and_other_lengths_do_not_recompile():
         pj.predict(state, np.ones((3, 2)), lambda theta, x: theta @ x)
 
     go(3)
-    with compilations() as seen:
+    with compilations() as seen, jax.log_compiles():  # a setting that changes no program
         go(3)
         go(70)
     assert not seen
 
 
+@pytest.mark.slow
 def test_an_optimizer_may_hold_a_tracer():
     flow = pj.Potential(lambda u: u @ u / 2)
 

@@ -42,6 +42,7 @@ def test_gradient_through_a_run(x64):
 
 
 @pytest.mark.parametrize("blocked", [False, True])
+@pytest.mark.slow
 def test_implicit_gradient_of_the_update(x64, monkeypatch, blocked):
     size = 14 if blocked else 13
     if blocked:
@@ -75,6 +76,7 @@ def test_a_long_run_is_rematerialised():
 
 
 @pytest.mark.parametrize(("size", "epsilon"), [(40, None), (40, 0.06), (700, None)])
+@pytest.mark.slow
 def test_gradient_through_the_default_steps_weights(x64, size, epsilon):
     def outcome(v):
         hyper = pj.Hyper(v["beta"], v["h"], epsilon, noise_scale=v["noise"])
@@ -100,6 +102,7 @@ INTERACTIONS = {
 
 
 @pytest.mark.parametrize("name", INTERACTIONS)
+@pytest.mark.slow
 def test_gradient_with_a_singular_interaction(x64, name):
     def outcome(v):
         energy = pj.Potential(bowl, lambda a, b: v["strength"] * INTERACTIONS[name](a, b))
@@ -116,6 +119,7 @@ def test_gradient_with_a_singular_interaction(x64, name):
 
 
 @pytest.mark.parametrize("optimizer", [optax.scale_by_adam, optax.scale_by_rms, optax.ema])
+@pytest.mark.slow
 def test_gradient_with_a_dead_unit(x64, optimizer):
     particles, _, x, y = problem(dtype=np.float64)
     particles[0, 1] = -50

@@ -91,6 +91,7 @@ def test_a_sweep_lowers_at_full_precision(platform, step_fn):
 
 
 @pytest.mark.parametrize("step_fn", [pj.step, pj.paper_step])
+@pytest.mark.slow
 def test_an_accelerators_program_gives_the_same_results(monkeypatch, step_fn):
     """Its loops and selects, and `train`'s pieces of fixed length, run here on the CPU."""
     job = (*setup(particles=60, features=1), pj.Hyper(1, 0.1), 23)

@@ -84,6 +84,7 @@ def test_mistakes_are_named(message, step_fn):
 
 
 @pytest.mark.parametrize("step_fn", [pj.step, pj.paper_step])
+@pytest.mark.slow
 def test_steps_compose_with_scan_and_pickle(step_fn):
     state, energy = crowd()
     step_fn = pickle.loads(pickle.dumps(step_fn))

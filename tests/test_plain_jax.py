@@ -45,6 +45,7 @@ def test_a_step_by_hand_knows_a_function_by_its_identity():
     assert "langevin_step" in pj.langevin_step.lower(state, energy, STILL).as_text()
 
 
+@pytest.mark.slow
 def test_without_jit_a_step_is_given_arrays(tmp_path):
     risks = []
 
@@ -90,6 +91,7 @@ def test_debug_nans_names_the_function(culprit, steps):
 
 
 @pytest.mark.parametrize("driver", [pj.run, pj.train])
+@pytest.mark.slow
 def test_a_reference_is_read_and_written(driver):
     stiffness, calls = jax.new_ref(jnp.float32(0)), jax.new_ref(0)
 

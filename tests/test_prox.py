@@ -38,6 +38,7 @@ class Given(pj.Potential):
 
 @pytest.mark.parametrize("dimension", [1, 9])
 @pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.slow
 def test_float32_traps(name, dimension):
     weights, x, potential, settings, expected = TRAPS[name]
     x = np.pad(np.array(x)[:, None], ((0, 0), (0, dimension - 1)))
@@ -95,6 +96,7 @@ def hard_case(rng, size, dimension):
 
 
 @pytest.mark.parametrize("dimension", [1, 9])
+@pytest.mark.slow
 def test_hard_inputs_meet_the_standard(dimension):
     rng = np.random.default_rng(dimension)
     for _ in range(200):
@@ -117,6 +119,7 @@ def test_blocked_kernel_meets_the_standard(monkeypatch):
 
 
 @pytest.mark.parametrize("dimension", [1, 9])
+@pytest.mark.slow
 def test_skip_changes_no_weight_beyond_rounding(dimension):
     rng = np.random.default_rng(dimension)
     skips = 0

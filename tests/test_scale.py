@@ -129,6 +129,7 @@ with pytest.raises(KeyboardInterrupt):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
+@pytest.mark.slow
 def test_what_cannot_fit_is_refused_and_ctrl_c_ends_the_process():
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", CAPPED], check=True, timeout=90, env=environment)

@@ -37,6 +37,7 @@ def bands(x):
     expected_failed_checks=lambda _: EXCEPTIONS,
 )
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.slow
 def test_estimator_checks(estimator, check):
     check(estimator)
 
@@ -54,6 +55,7 @@ def test_defaults_learn_a_ring_from_awkward_columns():
     assert pj.effective_sample_size(model.cloud_) > 64
 
 
+@pytest.mark.slow
 def test_defaults_penalise_noise_more_than_signal():
     noise = ProxLearnRegressor(random_state=0).fit(X, RNG.normal(size=len(X)))
     signal = ProxLearnRegressor(random_state=0).fit(X, 1e6 + 1e3 * X[:, 0] * X[:, 1])
@@ -76,6 +78,7 @@ def test_labels_of_any_kind_and_a_middle_class():
     assert ProxLearnClassifier(**SET).fit(X, ring(X)).predict(X).dtype == bool
 
 
+@pytest.mark.slow
 def test_a_class_of_two_rows_and_more_columns_than_rows():
     labels = np.r_[[0] * 14, [1] * 14, 2, 2]
     x = RNG.normal(size=(30, 60)) + 4 * np.eye(3)[labels].repeat(20, axis=1)
@@ -107,6 +110,7 @@ def test_choices_by_hand():
     assert model.score(X_TEST, X_TEST[:, :2]) > 0.85
 
 
+@pytest.mark.slow
 def test_pipeline_search_and_pickle():
     pipeline = make_pipeline(StandardScaler(), ProxLearnClassifier(**SET))
     search = GridSearchCV(pipeline, {"proxlearnclassifier__weight_decay": [1, 1e-3]}, n_jobs=2)

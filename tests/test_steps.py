@@ -160,6 +160,7 @@ def bowl(theta):
 @pytest.mark.parametrize(
     ("optimizer", "cooling"), [(None, 1), (optax.ema(0.5), 1), (optax.trace(0.5), 2)]
 )
+@pytest.mark.slow
 def test_stationary_variance(optimizer, cooling):
     state = pj.init(KEY, np.zeros((20_000, 1)), optimizer=optimizer)
     hyper = pj.Hyper(beta=5, step_size=1e-3, noise_scale=2)
@@ -217,6 +218,7 @@ def test_minibatches_are_unbiased():
     )
 
 
+@pytest.mark.slow
 def test_blocks_that_do_not_divide_the_rows(monkeypatch):
     particles, weights, x, y = problem(rows=53)
     state, risk = pj.init(KEY, particles, weights), pj.Risk(x, y)

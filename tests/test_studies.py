@@ -45,6 +45,7 @@ def schedule(step):
     return pj.grid(step_size=np.array([0.1, 0.2]) / (1 + step), weight_decay=0.1, beta=[5, 50, 500])
 
 
+@pytest.mark.slow
 def test_each_cell_of_a_study_is_its_own_run(tmp_path):
     def study(steps, levels):
         options = {"seeds": [4, 7], "parameters": {"noise": levels}, "checkpoint": tmp_path / "run"}

@@ -69,6 +69,7 @@ def test_sparse_input_equals_dense():
 
 
 @pytest.mark.parametrize("activation", [jax.nn.silu, lambda z: z * z])
+@pytest.mark.slow
 def test_any_setting_pickles(activation):
     options = {"activation": activation, "optimizer": optax.scale_by_adam(), "warm_start": True}
     model = ProxLearnRegressor(**SET, **options).fit(*mixed(0))
@@ -97,6 +98,7 @@ def against_logistic_regression(x, y, rows):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_rare_positives(seed):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(10_000, 5))
@@ -104,6 +106,7 @@ def test_rare_positives(seed):
     assert against_logistic_regression(x, y, 500) < 1.15
 
 
+@pytest.mark.slow
 def test_rare_columns():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(2000, 3))
@@ -124,6 +127,7 @@ def test_the_search_is_shown_and_goes_past_its_edge(capsys, monkeypatch):
     assert capsys.readouterr().out.count("held-out loss") == len(results)
 
 
+@pytest.mark.slow
 def test_bins_resolve_a_column_that_spans_five_decades():
     exponents = np.random.default_rng(0).uniform(-2.5, 2.5, (600, 3))
     x, y = 10**exponents, np.sin(2 * exponents[:, 0])
@@ -136,6 +140,7 @@ def test_bins_resolve_a_column_that_spans_five_decades():
     assert 1 - binned < 0.7 * (1 - plain)
 
 
+@pytest.mark.slow
 def test_intervals_cover_and_widen_with_the_noise():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, (3000, 3))
@@ -148,6 +153,7 @@ def test_intervals_cover_and_widen_with_the_noise():
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.slow
 def test_the_cloud_and_its_neuron_are_the_whole_model(activation):
     rng = np.random.default_rng(0)
     x = rng.normal(5, 2, (150, 3))

@@ -302,6 +302,7 @@ def under_jit(value):
 @pytest.mark.parametrize(
     "variant", [resampling, slowing, one_target, swapped, swapped_arrays, under_jit]
 )
+@pytest.mark.slow
 def test_a_change_that_shows_late_is_refused(tmp_path, monkeypatch, variant, upgraded):
     def train(value, steps):
         arguments = dict(zip(["state", "energy"], setup(), strict=True)) | variant(value)
@@ -338,6 +339,7 @@ def test_a_change_of_operation_that_shows_late_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "optimizer", [optax.scale_by_adam(mu_dtype=jnp.bfloat16), optax.add_noise(0.1, 0.5, KEY)]
 )
+@pytest.mark.slow
 def test_bfloat16_and_keys_save_and_resume(tmp_path, optimizer):
     job = pj.init(KEY, problem()[0], optimizer=optimizer), setup()[1], HYPER
     pj.train(*job, 5, checkpoint=tmp_path / "run")
@@ -375,6 +377,7 @@ def narrowing_in_one_lane(step):
 
 
 @pytest.mark.parametrize("hyper", [narrowing, narrowing_in_one_lane])
+@pytest.mark.slow
 def test_raising_max_iters_lets_the_run_go_on(tmp_path, hyper):
     def train(limit, path):
         options = {"step_fn": pj.paper_step, "solver": pj.Solver(max_iters=limit), "every": 4}
@@ -389,6 +392,7 @@ def test_raising_max_iters_lets_the_run_go_on(tmp_path, hyper):
         assert_identical(resumed, whole)
 
 
+@pytest.mark.slow
 def test_advice_fits_the_case():
     state, flow = crowd()
     for message, energy, hyper in [

@@ -24,6 +24,7 @@ def cooling(step):
 
 
 @pytest.mark.parametrize("fancy", [False, True])
+@pytest.mark.slow
 def test_pieces_equal_the_whole_bit_for_bit(fancy):
     particles, weights, x, y = problem()
     start = pj.init(KEY, particles, weights, optimizer=optax.scale_by_adam() if fancy else None)
@@ -111,6 +112,7 @@ def test_grid_is_the_product_with_the_last_keyword_fastest():
 
 
 @pytest.mark.parametrize("how", ["batches", "turns", "vmap"])
+@pytest.mark.slow
 def test_lanes_equal_single_runs(how, monkeypatch):
     state, risk = crowd(weights=np.arange(60) + 30)
     if how == "vmap":

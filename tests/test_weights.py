@@ -28,6 +28,7 @@ def bessel_order(coupling):
 
 
 @pytest.mark.parametrize("coupling", [1.5, 3.0])
+@pytest.mark.slow
 def test_kuramoto_has_its_transition_where_it_should(coupling):
     energy = pj.Potential(lambda u: 0.0, lambda u, v: -coupling * jnp.cos(u - v))
     start = pj.init(KEY, normal(300))
@@ -51,6 +52,7 @@ def test_a_gaussian_posterior_has_its_variance():
     assert not history.skipped[5:].any()
 
 
+@pytest.mark.slow
 def test_a_network_nears_the_mean_field_optimum_as_it_grows():
     x, beta, decay = normal(30, 2), 100, 0.02
     y = 0.5 * np.tanh(x @ [1.5, -1]) + 0.3 * np.tanh(x @ [0.5, 2])
@@ -87,6 +89,7 @@ def test_raw_targets_collapse_no_weights():
 
 
 @pytest.mark.parametrize("optimizer", [None, optax.ema(0.9), optax.scale_by_adam()])
+@pytest.mark.slow
 def test_large_targets_fit_as_by_langevin_at_any_epsilon(optimizer):
     x = np.linspace(-3, 3, 50)[:, None]
     job = pj.init(KEY, normal(100, 3), optimizer=optimizer), pj.Risk(x, 10 * np.sin(x[:, 0]) + 20)
@@ -125,6 +128,7 @@ def test_weights_solve_the_stated_problem(x64, strict, epsilon):
     ("dimension", "domain"),
     [(1, None), (2, None), (3, None), (3, pj.Sphere()), (2, pj.Box([-1, -1], 1, [True, False]))],
 )
+@pytest.mark.slow
 def test_the_lattice_agrees_with_the_stored_kernel(monkeypatch, dimension, domain):
     start = pj.init(KEY, 0.5 * normal(2100, dimension).clip(-2, 2), domain=domain)
     job = start, pj.Potential(bowl), pj.Hyper(1, 0.01)
@@ -147,6 +151,7 @@ def test_a_cloud_wider_than_the_lattice_keeps_each_modes_mass():
 
 
 @pytest.mark.parametrize(("dimension", "size", "gain"), [(1, 300, 10), (2, 1500, 4)])
+@pytest.mark.slow
 def test_a_dense_cloud_is_worth_a_larger_one(dimension, size, gain):
     # Langevin's mean has the variance of one particle, over N.
     start, h = pj.init(KEY, normal(size, dimension)), 0.05

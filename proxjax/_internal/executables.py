@@ -25,7 +25,10 @@ class Executable(NamedTuple):
 
 
 def find(program: Program, arrays: list[Any], name: str) -> Executable:
-    """An earlier executable that computes the same, or else a new one."""
+    """An earlier executable that computes the same, or else a new one.
+
+    Either is a `jax.jit`, so JAX compiles it again for other devices or settings.
+    """
     evaluate = evaluator(program)
     evaluate.__name__ = evaluate.__qualname__ = name
     run = jax.jit(evaluate)
@@ -43,12 +46,7 @@ def find(program: Program, arrays: list[Any], name: str) -> Executable:
     # The text cannot tell a key from its words, nor a weak type from a strong one.
     values = [*program.constants, *arrays, *jax.tree.leaves(program.outputs)]
     shelf = _large if len(text) + sum(array.nbytes for array in embedded) > LARGE else _usual
-    return shelf(new.digest, tuple(map(jax.typeof, values))).setdefault(settings(), new)
-
-
-def settings() -> tuple:
-    """All of JAX's, as this thread sees them."""
-    return repr(list(jax.config.values.values())), jax.sharding.get_abstract_mesh()
+    return shelf(new.digest, tuple(map(jax.typeof, values))).setdefault("first", new)
 
 
 _usual, _large = (functools.lru_cache(n)(lambda *key: {}) for n in (MAX_KEPT, MAX_KEPT_LARGE))

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _inside = contextvars.ContextVar("inside", default=False)
 _kept: contextvars.ContextVar[dict | None] = contextvars.ContextVar("kept", default=None)
+_nothing = jax.jit(lambda: None)
 
 
 class jitted(Generic[Params, T]):
@@ -131,7 +132,8 @@ def prepare(function: Callable[..., Any], *args: Any) -> Call:
     if (kept := _kept.get()) is None or not is_eager():
         return Call(function, args)
     arrays, skeleton = partition(args, TRACED)
-    key = function, skeleton, tuple(map(jax.typeof, arrays)), executables.settings()
+    # JAX gives the same empty trace for as long as its settings and caches stay as they are.
+    key = function, skeleton, tuple(map(jax.typeof, arrays)), _nothing.trace().jaxpr
     if (call := kept.get(key)) is None:
         if len(kept) >= executables.MAX_KEPT:
             kept.clear()

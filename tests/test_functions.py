@@ -220,6 +220,26 @@ def test_programs_that_only_look_alike_are_kept_apart():
         assert pj.predict(cloud, one, neuron)[0] == value
 
 
+def test_an_array_that_was_overwritten_serves_no_later_call():
+    def top(table):
+        neuron = jax.jit(lambda theta, x: jnp.max(theta[0] * table))
+        return pj.predict(pj.init(KEY, [[1.0]]), [[0.0]], neuron)[0]
+
+    assert top(first := np.full(1000, 2, np.float32)) == 2
+    first[:] = 7
+    jax.clear_caches()
+    assert top(np.full(1000, 2, np.float32)) == 2
+
+
+def test_a_function_that_is_jitted_over_an_array_compiles_once():
+    table = np.arange(1000, dtype=np.float32)
+    job = start(), pj.Potential(jax.jit(lambda u: jnp.max(u[0] * table))), STILL, 1
+    pj.run(*job, step_fn=pj.langevin_step)
+    with compilations() as seen:
+        pj.run(*job, step_fn=pj.langevin_step)
+    assert not seen
+
+
 def test_a_finished_run_keeps_nothing_of_its_functions():
     def go(value):
         table = jnp.full(1000, value)

@@ -45,8 +45,10 @@ def find(program: Program, arrays: list[Any], name: str) -> Executable:
         return new
     # The text cannot tell a key from its words, nor a weak type from a strong one.
     values = [*program.constants, *arrays, *jax.tree.leaves(program.outputs)]
+    # An earlier trace still reads its own NumPy arrays, which their owner may have changed.
+    mutable = [id(array) for array in embedded if not isinstance(array, jax.Array)]
     shelf = _large if len(text) + sum(array.nbytes for array in embedded) > LARGE else _usual
-    return shelf(new.digest, tuple(map(jax.typeof, values))).setdefault("first", new)
+    return shelf(new.digest, *map(jax.typeof, values), *mutable).setdefault("first", new)
 
 
 _usual, _large = (functools.lru_cache(n)(lambda *key: {}) for n in (MAX_KEPT, MAX_KEPT_LARGE))

@@ -47,9 +47,12 @@ def vary(tree: T, like: Any) -> T:
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
     axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(like)))
-    return jax.tree.map(
-        lambda a: lax.pcast(a, tuple(sorted(axes - _varying_axes(a))), to="varying"), tree
-    )
+
+    def cast(leaf: Any) -> Any:
+        missing = tuple(sorted(axes - _varying_axes(leaf)))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree)
 
 
 def vary_for(function: Callable[[T], Any], tree: T) -> T:

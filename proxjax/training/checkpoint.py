@@ -15,6 +15,7 @@ from proxjax.trajectory.journal import Failure, Journal
 from proxjax.trajectory.runner import Runner
 
 LAST_PATIENCE = 10  # seconds that a last save waits for a reader of the file
+QUIET_REFUSALS = 10  # saves in a row that may fail before a warning
 
 
 class Checkpoint:
@@ -23,6 +24,7 @@ class Checkpoint:
     def __init__(self, path: Path, runner: Runner, writer: bool) -> None:
         self.path, self.runner, self.writer = path, runner, writer
         self.identity = Identity(runner)
+        self._refusals = 0
 
     def save(self, journal: Journal, last: bool = False) -> bool:
         """Whether it was saved. A file that a reader holds keeps its older contents."""
@@ -40,9 +42,11 @@ class Checkpoint:
             if self.writer:
                 archive.write(self.path, packed, LAST_PATIENCE if last else 0)
         except PermissionError as error:
-            if last:
+            self._refusals += 1
+            if last or self._refusals == QUIET_REFUSALS:
                 warnings.warn(f"{error}; it holds an earlier step", RuntimeWarning, stacklevel=4)
             return False
+        self._refusals = 0
         return True
 
     def resume(self, total: int, every: int, any_every: bool) -> Journal:

@@ -70,7 +70,7 @@ class Identity:
             "versions": _versions(mesh_of((start, job)), runner.mesh),
             "data": _sha256("".join(map(hosts.digest, functions.partition(job.energy, TRACED)[0]))),
             "domain": domain_name(start),
-            "step_fn": getattr(step_fn, "__name__", ""),
+            "step_fn": getattr(getattr(step_fn, "plain", step_fn), "__name__", ""),
             "tol": None if self.solver.tol is None else np.ravel(self.solver.tol).tolist(),
             "max_iters": float(np.max(self.solver.max_iters)),
             "program": digest,

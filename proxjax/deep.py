@@ -18,7 +18,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 from proxjax._internal import checks, optimizers
 from proxjax._internal.functions import Function, hold
 from proxjax._internal.jit import afresh
-from proxjax._internal.meshes import per_device
+from proxjax._internal.meshes import alike, per_device
 from proxjax.energies.data import Data, Loss
 from proxjax.hyper import Hyper, Solver
 from proxjax.networks.mixture import first_variation, linearise, mix
@@ -198,6 +198,7 @@ def predict(network: Network, x: PyTree) -> Array:
 
 @afresh
 def _predict(x: PyTree, network: Network) -> Array:
+    x, network = alike(x, network)
     dtype = network.clouds[0].particles.dtype
     return over_lanes(
         lambda one: on_rows(functools.partial(_forward, one.layers), x, dtype), network

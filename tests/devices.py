@@ -6,6 +6,7 @@ from unittest import mock
 import chex
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.experimental import multihost_utils
@@ -110,6 +111,15 @@ def manual_axes():
         network, _ = pj.run(network, deep.Risk(X, value * Y), HYPER, 2, step_fn=deep.step)
         return deep.predict(network, X), pj.paper_step(state, pj.Risk(X, value * Y), HYPER)[0]
 
+    def neuron(theta, row):  # a product, with a gradient of its own
+        return theta[0] * jax.grad(lambda row: jnp.tanh(theta[2:] @ row))(row).sum()
+
+    def by_neuron(value):  # the rows are shared, which must not add up the devices' derivatives
+        end, _ = pj.run(state, pj.Risk(X, Y, neuron), pj.Hyper(20, value / 20), 3)
+        network = deep.init([deep.Cloud(end, neuron)])
+        rows = pj.feature_matrix(end.particles, X, neuron), pj.predict(state, value * X, neuron)
+        return end.particles, pj.predict(end, X, neuron), deep.predict(network, X), rows
+
     def slope(value):
         def final(h):
             return pj.run(state, risk, pj.Hyper(20, h), 3)[1].risk[-1]
@@ -117,12 +127,22 @@ def manual_axes():
         return jax.grad(final)(value / 20)
 
     values = np.float32([1, 2])
-    for function in by_data, by_setting, by_hand, by_closure, by_targets, slope:
+    for function in by_data, by_setting, by_hand, by_closure, by_targets, by_neuron, slope:
         mapped = jax.shard_map(
             lambda value, f=function: jax.tree.map(lambda a: a[None], f(value[0])),
             mesh=mesh, in_specs=own, out_specs=own,
         )  # fmt: skip
         assert_close(lane(jax.jit(mapped)(values), 1), jax.jit(function)(values[1]))
+
+    def trained(total, x):  # a sum that the user asks for is still taken
+        flow = pj.Potential(lambda u: total(jnp.sum((x @ u[2:]) ** 2)) / 44 + u @ u)
+        return pj.run(state, flow, HYPER, 3)[0].particles
+
+    mapped = jax.shard_map(
+        lambda x: trained(lambda part: jax.lax.psum(part, "d"), x),
+        mesh=mesh, in_specs=own, out_specs=PartitionSpec(),
+    )  # fmt: skip
+    assert_close(jax.jit(mapped)(X), trained(lambda whole: whole, X))
 
 
 def two_processes(port, index, folder):

@@ -17,6 +17,7 @@ from sklearn.datasets import load_breast_cancer
 
 import proxjax as pj
 from proxjax.experiments import EXPERIMENTS, DataError, Plan, cache, cli, datasets, run_experiment
+from proxjax.tabular import tuning
 
 OPTIMISED = True
 
@@ -137,6 +138,18 @@ def test_a_killed_command_resumes_bit_for_bit(capsys, tmp_path):
     resumed, whole = (command(capsys, *job, "--out", tmp_path / name) for name in "ab")
     assert resumed == whole
     assert_identical(pj.load(path), pj.load(tmp_path / "b/run-0.npz"))
+
+
+@pytest.mark.slow
+def test_a_resumed_run_keeps_the_penalty_that_it_chose(tmp_path, monkeypatch):
+    job, path = (EXPERIMENTS["sinusoid"], Plan(n_particles=8, n_steps=20)), tmp_path / "run"
+    whole = run_experiment(*job)
+    run_experiment(*job, steps=5, checkpoint=path)
+    monkeypatch.setattr(tuning, "PENALTIES", 1.1 * tuning.PENALTIES)  # another search
+    assert run_experiment(*job).scores != whole.scores
+    resumed = run_experiment(*job, checkpoint=path)
+    assert_identical(resumed.state, whole.state)
+    assert resumed.scores == whole.scores
 
 
 @pytest.mark.parametrize(

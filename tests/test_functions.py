@@ -15,6 +15,7 @@ import pytest
 from helpers import HYPER, KEY, compilations, problem, setup
 
 import proxjax as pj
+from proxjax import deep
 
 STILL = pj.Hyper(np.inf, 0.5)
 STIFFNESS = 1.0
@@ -256,6 +257,20 @@ def test_a_finished_run_keeps_nothing_of_its_functions():
 
     # A trace that stayed in one of JAX's caches would be about a thousand objects.
     assert -objects_after(1.0, 2.0) + objects_after(3.0, 4.0, 5.0, 6.0) < 1000
+
+
+def test_nor_of_those_that_its_state_holds():
+    def go():
+        table, x = jnp.ones(1000), np.ones((3, 1))
+        optimizer = optax.stateless(lambda gradient, _: table.mean() * gradient)
+        cloud = deep.Cloud(pj.init(KEY, np.ones((2, 3)), optimizer=optimizer))
+        network = deep.init([lambda row: table.mean() * row, cloud])
+        pj.run(network, deep.Risk(x, x[:, 0]), STILL, 1, step_fn=deep.step)
+        return weakref.ref(table)
+
+    table = go()
+    gc.collect()
+    assert table() is None
 
 
 def test_every_kind_of_function_is_read_afresh():

@@ -110,6 +110,18 @@ def test_a_reference_is_read_and_written(driver):
     assert calls[...] == 6
 
 
+def test_a_checkpoint_refuses_a_reference_that_it_would_lose(tmp_path):
+    calls = jax.new_ref(0)
+
+    def record(state):
+        calls[...] += 1
+
+    job = pj.init(KEY, np.ones((4, 5))), pj.Potential(bowl), STILL, 2
+    with pytest.raises(ValueError, match=r"cannot save a jax\.Ref"):
+        pj.train(*job, record=record, checkpoint=tmp_path / "run")
+    assert calls[...] == 0
+
+
 def test_a_run_that_reads_a_reference_can_be_transformed():
     stiffness = jax.new_ref(jnp.float32(2))
     energy, start = pj.Potential(lambda u: stiffness[...] * bowl(u)), pj.init(KEY, np.ones((4, 5)))

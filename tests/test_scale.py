@@ -99,7 +99,7 @@ def cloud(*shape):
 flow, hyper = pj.Potential(lambda u: u @ u), pj.Hyper(1, 0.01)
 lanes = pj.grid(beta=np.linspace(1, 2, 10**5), step_size=0.01)
 x, crowd = np.zeros((10**5, 1)), cloud(10**6, 3)
-many = np.linspace(1, 2, 1000)
+many, key = np.linspace(1, 2, 1000), jax.random.key(0)
 batch = jax.vmap(lambda _: cloud(2, 3))(x)
 for name, call in [
     ("every", lambda: pj.run(cloud(10, 1), flow, hyper, 10**9)),
@@ -116,6 +116,7 @@ for name, call in [
     ("too many lanes", lambda: pj.predict(batch, np.zeros((10**6, 1)))),
     ("too many lanes", lambda: pj.density(batch, np.zeros((10**6, 3)))),
     ("too many rows", lambda: pj.predict(cloud(2, 10**5), x, lambda theta, x: theta * x[0])),
+    ("num_particles", lambda: pj.module_cloud(lambda _: jax.numpy.ones(99), key, 10**9)),
     ("seeds", lambda: pj.study(cloud(10, 1), flow, hyper, 1, seeds=10**9)),
     ("classes", lambda: ProxLearnClassifier().fit(x[:80_000], np.arange(80_000) // 2)),
 ]:

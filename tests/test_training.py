@@ -97,6 +97,16 @@ def test_a_path_may_start_at_home_or_be_a_link(tmp_path, monkeypatch):
     assert pj.load("~/a.npz")[0].step == 8
 
 
+def test_a_schedule_that_calls_python_resumes(tmp_path):
+    def schedule(step):
+        shape = jax.ShapeDtypeStruct((), np.float32)
+        return pj.Hyper(20, jax.pure_callback(lambda k: np.float32(0.1 / (k + 1)), shape, step))
+
+    pj.train(*setup(), schedule, 3, checkpoint=tmp_path / "run")
+    resumed = pj.train(*setup(), schedule, 6, checkpoint=tmp_path / "run")
+    assert_identical(resumed, pj.train(*setup(), schedule, 6))
+
+
 def test_a_run_that_aimed_further_resumes_with_its_own_windows(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         interrupt_after(patch, 1)

@@ -65,13 +65,18 @@ def vary_for(function: Callable[[T], Any], tree: T) -> T:
     return vary(tree, trace(function, tree).outputs) if manual else tree
 
 
+def alike(*trees: Any) -> tuple[Any, ...]:
+    """Each varying wherever any does, for a user's function that may differentiate in them."""
+    return vary(trees, trees)
+
+
 def per_device(energy: Callable[..., T]) -> Callable[..., T]:
-    """`vary_for`, on all but the first argument of a function that differentiates in them."""
+    """`vary_for`, on an energy's arguments and on its own arrays."""
 
     @functools.wraps(energy)
-    def own(self: Any, *args: Any, **named: Any) -> T:
-        args, named = vary_for(lambda both: energy(self, *both[0], **both[1]), (args, named))
-        return energy(self, *args, **named)
+    def own(*args: Any, **named: Any) -> T:
+        args, named = vary_for(lambda both: energy(*both[0], **both[1]), (args, named))
+        return energy(*args, **named)
 
     return own
 

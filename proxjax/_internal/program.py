@@ -46,16 +46,25 @@ class Program:
 
 def trace(function: Callable[..., Any], *args: Any) -> Program:
     """Trace it afresh, with the values that it reads now."""
-    # JAX caches traces by the function's identity, so give it one that it has not seen.
+    leaves, given = jax.tree.flatten(args)
+    returned = []
+
+    # JAX caches traces by the function's identity, so give it one that it has not seen. It also
+    # keeps the tree structures that it meets, and a state's holds the user's optimiser or layers.
+    def flat(*leaves: Any) -> list[Any]:
+        results, structure = jax.tree.flatten(function(*jax.tree.unflatten(given, leaves)))
+        returned.append(structure)
+        return results
+
     with jax.disable_jit(False):
-        closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+        closed, shapes = jax.make_jaxpr(flat, return_shape=True)(*leaves)
     # Up to jax 0.10 a jaxpr with constants is a wrapper; later the two are one class.
     jaxpr = closed if isinstance(closed, core.Jaxpr) else closed.jaxpr
     jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
     # Copied, as the owner may write to a NumPy array later.
     on_device = jax.Array | jax.Ref | jax.core.Tracer
     constants = [c if isinstance(c, on_device) else np.array(c) for c in closed.consts]
-    return Program(constants, jaxpr, outputs)
+    return Program(constants, jaxpr, jax.tree.unflatten(returned.pop(), shapes))
 
 
 def evaluator(program: Program) -> Callable[..., list[Any]]:
@@ -161,8 +170,10 @@ def split_product(program: Program, varying: int) -> tuple[Program, Program] | N
     factor = jaxpr.replace(invars=[number, *jaxpr.invars], eqns=rest + tail)
     last = next(i for i, equation in enumerate(jaxpr.eqns) if equation is made_by[number])
     varied = jaxpr.replace(outvars=[number], eqns=jaxpr.eqns[: last + 1])
-    one = np.ones((), number.aval.dtype)
-    scalar = jax.ShapeDtypeStruct((), one.dtype)
+    scalar = jax.ShapeDtypeStruct((), number.aval.dtype)
+    one = np.ones((), scalar.dtype)
+    if axes := tuple(sorted(number.aval.manual_axis_type.varying)):  # inside `jax.shard_map`
+        one = jax.lax.pcast(one, axes, to="varying")
     return (
         Program([one, *program.constants], factor, program.outputs),
         Program(program.constants, varied, scalar),

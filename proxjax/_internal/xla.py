@@ -91,6 +91,9 @@ def unfused(compute: Callable[[], Array]) -> Array:
 
 def hidden(value: T) -> T:
     """The value, kept from XLA's optimisers: they neither fold it nor hoist what depends on it."""
+    # Inside `jax.shard_map`, one barrier in jax 0.10 would make all its operands vary alike.
+    if len({jax.typeof(leaf).manual_axis_type for leaf in jax.tree.leaves(value)}) > 1:
+        return jax.tree.map(lax.optimization_barrier, value)
     return lax.optimization_barrier(value)
 
 

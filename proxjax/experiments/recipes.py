@@ -100,8 +100,12 @@ def paper_job(recipe: PaperRecipe, split: Split, seed: int) -> Job:
     )
 
 
-def planned_job(plan: Plan, split: Split, seed: int) -> Job:
-    """What the estimators do. The test rows have no say in any choice."""
+def planned_job(plan: Plan, split: Split, seed: int, penalty: float | None) -> Job:
+    """What the estimators do. The test rows have no say in any choice.
+
+    `penalty` is what the search chose when this run began, if it is being resumed. Another
+    machine or version of JAX rounds differently, and would not choose quite the same.
+    """
     moments = tabular.moments(split.x)
 
     def table(x: np.ndarray, y: np.ndarray) -> Table:
@@ -110,9 +114,14 @@ def planned_job(plan: Plan, split: Split, seed: int) -> Job:
 
     training, test = table(split.x, split.y), table(split.x_test, split.y_test)
     coldest = dataclasses.replace(plan, beta=float(np.max(plan.beta)))
+    searched = plan.weight_decay is None
     with plan.traced_once():
         blend = Search(training, plan.n_folds, seed).choose(coldest)
         plan = dataclasses.replace(max(blend, key=lambda pair: pair[1])[0], beta=plan.beta)
+        if searched:  # in float32, as a checkpoint holds it
+            plan = dataclasses.replace(
+                plan, weight_decay=penalty or float(np.float32(plan.weight_decay))
+            )
         start = training.start(plan, seed)
     test.fitted_bins.update(training.fitted_bins)
     return Job(

@@ -13,6 +13,7 @@ from proxjax.experiments.recipes import Job, PaperRecipe, Split, paper_job, plan
 from proxjax.networks.predict import predict
 from proxjax.state import State
 from proxjax.tabular.table import Plan
+from proxjax.training import archive
 from proxjax.training.train import train
 from proxjax.trajectory import History
 
@@ -41,7 +42,7 @@ def run_experiment(
     """
     recipe, split = recipe or experiment.default, experiment.split(seed)
     if isinstance(recipe, Plan):
-        job = planned_job(recipe, split, seed)
+        job = planned_job(recipe, split, seed, _saved_penalty(checkpoint))
     else:
         job = paper_job(recipe, split, seed)
     state, history = train(
@@ -67,6 +68,12 @@ def run_experiment(
         {"seed": seed, **dict(zip(columns, lane, strict=True)), **job.chosen} for lane in lanes
     ]
     return Result(scores, state, history, job, split)
+
+
+def _saved_penalty(checkpoint: str | os.PathLike | None) -> float | None:
+    if checkpoint is None or not (path := archive.real_path(checkpoint)).exists():
+        return None
+    return float(archive.read(path)[1]["hyper/weight_decay"].max())
 
 
 def _test_risks(energy: Risk, state: State) -> dict[str, Any]:

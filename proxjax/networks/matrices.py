@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 from proxjax._internal import checks, limits
 from proxjax._internal.functions import Function
 from proxjax._internal.jit import afresh, jitted
+from proxjax._internal.meshes import alike
 from proxjax.networks.mixture import features
 from proxjax.networks.neurons import Neuron, tanh_neuron
 
@@ -23,7 +24,7 @@ def feature_matrix(
 
 @afresh
 def _feature_matrix(x: PyTree, particles: Array, neuron: Function) -> Array:
-    P = features(neuron.value, particles, checks.cast(x, particles.dtype))
+    P = features(neuron.value, *alike(particles, checks.cast(x, particles.dtype)))
     limits.require_memory({"x has too many rows for one matrix": 2 * limits.size_in_bytes(P)})
     return P
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from proxjax._internal import checks
+from proxjax._internal import checks, limits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,10 @@ def module_cloud(
     >>> particles.shape
     (50, 21)
     """
-    keys = jax.random.split(key, checks.count("num_particles", num_particles))
+    size = checks.count("num_particles", num_particles)
+    each = limits.size_in_bytes(eqx.filter_eval_shape(make, key))
+    limits.require_memory({"num_particles is too large": 2 * size * each})
+    keys = jax.random.split(key, size)
     leaves, tree = jax.tree.flatten(eqx.filter_vmap(make)(keys))
     columns, template = [], []
     for leaf in leaves:

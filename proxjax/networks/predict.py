@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from proxjax._internal import blocks, checks, limits
 from proxjax._internal.functions import Function
 from proxjax._internal.jit import afresh, jitted
+from proxjax._internal.meshes import alike
 from proxjax.networks.mixture import features, mix
 from proxjax.networks.neurons import Neuron, tanh_neuron
 from proxjax.state import State, over_lanes, require_state, without_optimizer
@@ -39,6 +40,8 @@ def predict(
 
 
 def _predict(x: PyTree, state: State, neuron: Function, weighted: Any, assumed: bool) -> Array:
+    x, state = alike(x, state)
+
     def one(state: State) -> Array:
         weights = jnp.where(weighted, state.weights, 1 / len(state.weights))
         weights = jnp.where(assumed & state.other_neuron, jnp.nan, weights)

@@ -43,6 +43,17 @@ class Identity:
     def __init__(self, runner: Runner) -> None:
         self.runner, job, start = runner, runner.job, runner.start
         self.solver: Solver = job.solver or Solver()
+        uncompiled = jax.config.jax_disable_jit
+        with jax.disable_jit(False):
+            compiled = Runner(start, job, runner.size, runner.mesh) if uncompiled else runner
+            program, digest = compiled.call(compiled.start).program, compiled.digest()
+            # Derivative rules add numbers that change with JAX, so take the energy without them.
+            energy = Call(_risk, (start, job)).program
+        if program.holds_refs():
+            raise ValueError(
+                "checkpoint cannot save a jax.Ref that the run's functions use; keep what changes "
+                "in state.extra, and close over plain arrays"
+            )
         state, entries = runner.take(Journal(start, PROBE_STEPS), PROBE_STEPS)
         self.entry: History = take(entries, 0)
         self.first = _on_host("start", start)
@@ -52,12 +63,6 @@ class Identity:
             for name, leaf in outcome.items()
             if leaf.dtype.kind == "f"
         }
-        uncompiled = jax.config.jax_disable_jit
-        with jax.disable_jit(False):
-            compiled = Runner(start, job, runner.size, runner.mesh) if uncompiled else runner
-            program, digest = compiled.call(compiled.start).program, compiled.digest()
-            # Derivative rules add numbers that change with JAX, so take the energy without them.
-            energy = Call(_risk, (start, job)).program
         numbers = [*users_numbers(program, derivatives=False), *users_numbers(energy, True)]
         step_fn, schedule = job.step_fn.value, job.hyper if callable(job.hyper) else None
         held = [job.step_fn, job.record, schedule, functions.find(functions.Function, start)]

@@ -36,7 +36,7 @@ def count_lanes(state: Any, hyper: Hyper | Schedule) -> int | None:
 
 def _setting_at(schedule: Schedule, steps: Any) -> Hyper:
     """A schedule's value at one step, or at each of several."""
-    hyper = jax.vmap(schedule)(steps) if steps.ndim else schedule(steps)
+    hyper = lax.map(lambda step: schedule(step), steps) if steps.ndim else schedule(steps)
     if not isinstance(hyper, Hyper):
         raise TypeError(f"hyper must be a Hyper, or return one; got a {type(hyper).__name__}")
     return hyper

@@ -63,14 +63,17 @@ def scan_steps(state: Any, job: Job, count: Any, every: Any, lanes: int) -> tupl
         info = jax.tree.map(zeros, step.outputs[1])
         return info._replace(converged=~info.converged, skipped=~info.skipped)
 
-    def merged_step(carry: tuple[Any, StepInfo]) -> tuple[Any, StepInfo]:
+    # The loop carries leaves: JAX would keep the structure, and the functions in it, for good.
+    leaves, structure = jax.tree.flatten(state)
+
+    def merged_step(carry: tuple[list, StepInfo]) -> tuple[list, StepInfo]:
         state, info = step(carry[0])
-        return jax.tree.map(vary, state, carry[0]), merge(carry[1], info)
+        return list(map(vary, jax.tree.leaves(state), carry[0])), merge(carry[1], info)
 
-    def close(carry: tuple[Any, StepInfo]) -> tuple[tuple[Any, StepInfo], History]:
-        return (carry[0], blank()), entry(*carry)
+    def close(carry: tuple[list, StepInfo]) -> tuple[tuple[list, StepInfo], History]:
+        return (carry[0], blank()), entry(jax.tree.unflatten(structure, carry[0]), carry[1])
 
-    carry = (state, blank())
+    carry = (leaves, blank())
     parts = trace(merged_step, carry), trace(close, carry), carry
     entry_bytes = lanes * limits.size_in_bytes(parts[1].outputs[1])
     if isinstance(count, int):
@@ -79,7 +82,7 @@ def scan_steps(state: Any, job: Job, count: Any, every: Any, lanes: int) -> tupl
     else:
         room = min(max(PIECE_BYTES // entry_bytes, 1), PIECE_ENTRIES)
         carry, history = loops.counted_windows(*parts, count, every, room)
-    return carry[0], history
+    return jax.tree.unflatten(structure, carry[0]), history
 
 
 def _settle(job: Job, state: Any) -> tuple[Any, Program]:

@@ -31,7 +31,6 @@ def first_process(value: float) -> float:
 
 def digest(array: Any) -> str:
     """A hash of the contents that does not depend on their sharding, and moves no shard."""
-    array = array[...] if isinstance(array, jax.Ref) else array
     array = jax.random.key_data(array) if is_key(array) else array
     if isinstance(array, jax.Array):
         shards = [(s.index, s.data) for s in array.addressable_shards if s.replica_id == 0]

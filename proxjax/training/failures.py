@@ -19,7 +19,12 @@ from proxjax.trajectory.runner import Runner
 
 GAVE_UP = "solver"  # the code of the one failure whose remedy lets a checkpoint go on
 
-_select = jax.jit(select)
+_select_leaves = jax.jit(select)
+
+
+def _select(lanes: np.ndarray, chosen: Any, otherwise: Any) -> Any:
+    leaves, structure = jax.tree.flatten(chosen)  # or JAX would keep the state's functions
+    return jax.tree.unflatten(structure, _select_leaves(lanes, leaves, jax.tree.leaves(otherwise)))
 
 
 def take_piece(runner: Runner, journal: Journal, total: int) -> Journal:

@@ -61,6 +61,7 @@ def test_it_goes_to_zero_and_is_never_negative_beyond_its_bar():
     assert np.mean(np.abs(large), axis=0).sum() < np.mean(np.abs(small), axis=0).sum() / 2
 
 
+@pytest.mark.slow
 def test_training_closes_it():
     start, risk = pj.init(KEY, normal(1000, 2)), pj.Risk(X, Y, neuron)
     early = pj.run(start, risk, HYPER, 30)[0]

@@ -81,6 +81,7 @@ def test_entropy_of_gaussians_and_mixtures(dimension):
     assert entropy(x, weights) == pytest.approx(-np.average(logs, weights=weights), abs=0.2)
 
 
+@pytest.mark.slow
 def test_entropy_of_laws_that_are_far_from_gaussian():
     rng = np.random.default_rng(0)
     assert entropy(rng.laplace(size=(1000, 3))) == pytest.approx(3 * np.log(2 * np.e), abs=0.2)

@@ -39,6 +39,7 @@ def test_a_study_finds_kuramotos_order_parameter_on_the_circle():
         assert found.mean() == pytest.approx(exact, abs=0.025)
 
 
+@pytest.mark.slow
 def test_reflected_diffusion_decays_as_its_cosine_series():
     start = pj.init(KEY, np.full((2000, 2), 0.1), domain=pj.Box(0, [1, np.inf]))
     state, history = pj.run(start, FREE, pj.Hyper(1, 2e-3), 40)
@@ -89,6 +90,7 @@ def test_density_and_free_energy_of_uniform_laws():
         np.testing.assert_allclose(pj.density(state, edge), 1 / volume, rtol=0.2)
 
 
+@pytest.mark.slow
 def test_density_and_entropy_of_peaked_laws():
     law = stats.vonmises_fisher([0, 1, 0], 6, seed=0)
     state, points = pj.init(KEY, law.rvs(2000), domain=pj.Sphere()), law.rvs(200)

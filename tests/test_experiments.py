@@ -168,6 +168,7 @@ def test_mistakes_get_one_line(capsys, arguments, message):
     assert message in line
 
 
+@pytest.mark.slow
 def test_out_never_drops_results(capsys, tmp_path):
     job, path = (
         ["wdbc", "--paper", "--beta", 0.05, "--steps", 2, "--out"],

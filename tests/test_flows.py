@@ -18,6 +18,7 @@ def bowl(theta):
     return theta @ theta / 2
 
 
+@pytest.mark.slow
 def test_the_papers_weights_are_the_density():
     start = normal(400, 5, 0.2)
     state = pj.init(KEY, start, stats.norm.pdf(start[:, 0], 5, 0.2))

@@ -26,6 +26,7 @@ def restarting_step(state, energy, hyper, solver=None):
     return state, pj.StepInfo(risk, extra={"restarts": restart.sum()})
 
 
+@pytest.mark.slow
 def test_it_works_in_every_driver(tmp_path):
     options = {"step_fn": restarting_step, "every": 2}
     states, history = pj.sweep(*crowd(), GRID, 12, **options)

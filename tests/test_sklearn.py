@@ -64,6 +64,7 @@ def test_defaults_penalise_noise_more_than_signal():
     assert signal.score(X_TEST, 1e6 + 1e3 * X_TEST[:, 0] * X_TEST[:, 1]) > 0.9
 
 
+@pytest.mark.slow
 def test_heavy_tailed_targets():
     model = ProxLearnRegressor(random_state=0).fit(X, 3 * X[:, 0] + RNG.standard_t(2, len(X)))
     assert model.score(X_TEST, 3 * X_TEST[:, 0]) > 0.8

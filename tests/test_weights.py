@@ -37,6 +37,7 @@ def test_kuramoto_has_its_transition_where_it_should(coupling):
     assert history.record[-20:].mean() == pytest.approx(expected, abs=0.03 if expected else 0.2)
 
 
+@pytest.mark.slow
 def test_keller_segel_spreads_at_its_rate():
     # In the plane, the second moment grows by 4/β - χ in each unit of time.
     energy = pj.Potential(lambda u: 0.0, lambda u, v: 2 * jnp.log(jnp.linalg.norm(u - v)))
@@ -140,6 +141,7 @@ def test_the_lattice_agrees_with_the_stored_kernel(monkeypatch, dimension, domai
     assert l1(on_lattice, exact) < 0.02 * l1(start.weights, exact)
 
 
+@pytest.mark.slow
 def test_a_cloud_wider_than_the_lattice_keeps_each_modes_mass():
     particles = 0.3 * normal(3000, 2) + np.where(np.arange(3000) < 1000, -300, 0)[:, None]
     state, history = pj.run(pj.init(KEY, particles), pj.Potential(lambda u: 0.0), WARM, 10)

@@ -1,5 +1,10 @@
+import os
+
 import jax
 import pytest
+
+# Or the first process would take most of a GPU's memory, and leave none for the others.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.fixture(scope="module", autouse=True)

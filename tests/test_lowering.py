@@ -36,8 +36,15 @@ def waits(program):
             return all(map(is_constant, owner.operands))
         return name == "stablehlo.constant"
 
+    def has_one_answer(case):
+        """jax 0.11 numbers the only branch that suits the platform by a table of equal entries."""
+        tables = [list(region.blocks[0]) for region in case.regions]
+        constant = all(len(ops) == 2 and ops[0].name == "stablehlo.constant" for ops in tables)
+        return constant and len({str(ops[0].attributes["value"]) for ops in tables}) == 1
+
     def visit(operation):
         is_branch = operation.name == "stablehlo.case" and len(operation.regions) > 1
+        is_branch = is_branch and not has_one_answer(operation)
         if is_branch and not is_constant(operation.operands[0]):
             branches.append(operation)
         if operation.name == "stablehlo.while":

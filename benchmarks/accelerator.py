@@ -21,6 +21,8 @@ WARM = pj.Hyper(100, 0.05)
 JOBS: dict[str, Callable[[], tuple]] = {
     "`langevin_step`, a network": lambda: (*problem(1000, 400), WARM, pj.langevin_step),
     "`kinetic_step`, a network": lambda: (*problem(1000, 400), WARM, pj.kinetic_step),
+    "`conic_step`, a network": lambda: (*problem(1000, 400), WARM, pj.conic_step),
+    "`metropolis_step`, a flow": lambda: (*flow(1000, 2), DENSE, pj.metropolis_step),
     "`birth_death_step`, a flow": lambda: (*flow(1000, 2), DENSE, pj.birth_death_step),
     "`paper_step`, solving": lambda: (*problem(1000, 400), SOLVED, pj.paper_step),
     "`step`, 1,000 in the plane": lambda: (*flow(1000, 2), DENSE, pj.step),

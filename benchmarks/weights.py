@@ -1,4 +1,4 @@
-"""What the weights buy: python -m benchmarks.weights [range] [size] [time] [density]
+"""What the weights buy: python -m benchmarks.weights [bias] [range] [size] [time] [density]
 
 `step` meets `langevin_step` on flows whose law is known. Errors are root mean squares over seeds
 and over the second half of each run, against the exact law of the Euler–Maruyama chain: the bias
@@ -71,6 +71,42 @@ def both(*case: Any) -> tuple[np.ndarray, np.ndarray]:
     return errors(pj.step, *case), errors(pj.langevin_step, *case)
 
 
+def spread_starts(particles: np.ndarray) -> pj.State:
+    return jax.vmap(pj.init)(jax.random.split(jax.random.key(2), len(particles)), particles)
+
+
+def bias_rows() -> Iterator[list[Any]]:
+    """The variance of an Ornstein–Uhlenbeck flow, and the mass that crosses a barrier."""
+
+    def cells(ours: np.ndarray, plain: np.ndarray, exact: float) -> list[str]:
+        means = ours.mean(axis=1) / exact - 1
+        spreads = (f"{100 * values.std() / exact:.1f}" for values in (ours, plain))
+        return [f"{100 * means.mean():+.2f} ± {100 * stats.sem(means):.2f}", *spreads]
+
+    def square(state: pj.State) -> jax.Array:
+        return state.weights @ jnp.mean(state.particles**2, axis=1)
+
+    steps, rng = [pj.step, pj.langevin_step], np.random.default_rng(2)
+    for (dimension, size, seeds), h in itertools.product(
+        [(1, 100, 64), (1, 1000, 8), (2, 100, 64), (2, 1000, 4)], [0.3, 0.1, 0.01]
+    ):
+        variance = 1 / (1 - h / 2)
+        starts = spread_starts(np.sqrt(variance) * rng.normal(size=(seeds, size, dimension)))
+        job = starts, pj.Potential(lambda u: u @ u / 2), pj.Hyper(1, h), round(100 / h)
+        runs = (pj.sweep(*job, step_fn=s, every=round(1 / h), record=square) for s in steps)
+        late = (np.asarray(history.record)[:, 5:] for _, history in runs)
+        yield ["variance", dimension, size, h, *cells(*late, variance)]
+
+    line = np.linspace(-2.5, 2.5, 2001)
+    chain = np.exp(-(((line - 0.04 * line * (line**2 - 1))[:, None] - line) ** 2) / (0.04 / 6))
+    law = np.linalg.matrix_power(chain / chain.sum(axis=1, keepdims=True), 4000)[600]
+    well = pj.Potential(lambda u: (u**2 - 1) ** 2)
+    job = spread_starts(-np.ones((512, 300, 1))), well, pj.Hyper(6, 0.01), 4000
+    ends = (pj.sweep(*job, step_fn=s, every=4000)[0] for s in steps)
+    across = (np.sum(s.weights * (s.particles[..., 0] > 0), axis=1)[:, None] for s in ends)
+    yield ["mass across", 1, 300, 0.01, *cells(*across, law @ (line > 0))]
+
+
 def range_rows() -> Iterator[list[Any]]:
     for dimension, (size, seeds) in itertools.product(
         [1, 2, 3, 4, 8], [(100, 64), (1000, 24), (4000, 8)]
@@ -137,6 +173,7 @@ def density_rows() -> Iterator[list[Any]]:
 
 
 PARTS = {
+    "bias": (["of", "p", "N", "h", "bias, %", "spread, %", "Langevin's spread, %"], bias_rows),
     "range": (["p", "N", "h = 0.1", "0.01", "0.001", "0.0001"], range_rows),
     "size": (["p", "N", *QUANTITIES], size_rows),
     "time": (["p", "N", "interaction", "gain at equal N", "cost", "gain at equal time"], time_rows),

@@ -31,9 +31,12 @@ from .state import State as State
 from .state import StepInfo as StepInfo
 from .state import init as init
 from .steps.birth_death import birth_death_step as birth_death_step
+from .steps.conic import conic_step as conic_step
 from .steps.contract import compile_step as compile_step
+from .steps.field import field as field
 from .steps.kinetic import kinetic_step as kinetic_step
 from .steps.langevin import langevin_step as langevin_step
+from .steps.metropolis import metropolis_step as metropolis_step
 from .steps.paper import paper_step as paper_step
 from .steps.parts import advance as advance
 from .steps.parts import euler_maruyama as euler_maruyama

@@ -27,7 +27,8 @@ from proxjax.networks.predict import on_rows
 from proxjax.randomness import energy_key
 from proxjax.state import State, StepInfo, over_lanes
 from proxjax.steps.contract import compile_step
-from proxjax.steps.proxlearn import step as cloud_step
+from proxjax.steps.parts import advance, move, variation
+from proxjax.steps.reweigh import reweigh
 from proxjax.trajectory.history import merge
 
 __all__ = ["Cloud", "Network", "Risk", "init", "predict", "step"]
@@ -172,9 +173,10 @@ def step(
     layers, infos = list(network._arrays), []
     for i, layer in enumerate(layers):
         if isinstance(layer, Cloud):
-            state, info = cloud_step(layer.state, _given(risk, *parts[i]), hyper, solver)
-            layers[i], parts[i] = eqx.tree_at(lambda cloud: cloud.state, layer, state), None
-            infos.append(info)
+            gradient = variation(layer.state, _given(risk, *parts[i]), hyper).gradient
+            state, solved = reweigh(*move(layer.state, gradient, hyper), hyper, solver)
+            layers[i], parts[i] = eqx.tree_at(lambda c: c.state, layer, advance(state)), None
+            infos.append(StepInfo(risk, *solved))
     trained = [_parameters(layer) for layer in layers]
     updates, kept = optimizers.update(network._optimizer, parts, network._optimizer_state, trained)
     info = functools.reduce(merge, infos)

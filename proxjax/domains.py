@@ -41,6 +41,14 @@ class Domain(eqx.Module):
         """a - b in one coordinate, the short way round."""
         return a - b
 
+    def centre(self, points: Float[Array, "N p"], weights: Float[Array, " N"]) -> Array:
+        """A point whose `offsets` keep the cloud in one piece, as far as that can be done."""
+        return jnp.zeros_like(points[0])
+
+    def offsets(self, points: Float[Array, "N p"], centre: Float[Array, " p"]) -> Array:
+        """`difference` in every coordinate."""
+        return jnp.stack([self.difference(a, centre[k], k) for k, a in enumerate(points.T)], 1)
+
     def kernel_along(self, a: Array, b: Array, width: Array, axis: int) -> Array:
         """The factor of `kernel` that belongs to one coordinate."""
         return jnp.exp(jnp.square(a - b) * (-0.5 / width**2))
@@ -59,6 +67,14 @@ class Domain(eqx.Module):
         """By differences, so they hold however far the cloud lies from the origin."""
         return by_differences(a, b)
 
+    def is_direct(self, points: Float[Array, "N p"], offsets: Float[Array, "N p"]) -> Array:
+        """Whether travel by each offset is the shortest path to where it ends."""
+        return jnp.ones(len(points), bool)
+
+    def paths(self, a: Float[Array, "M p"], b: Float[Array, "N p"]) -> tuple[Array, Any]:
+        """The squared length of each shortest path, and the log of how it stretches volume."""
+        return self.squared_distances(a, b), 0
+
     def log_kernel_mass(self, width: Array, columns: int) -> Array:
         return jnp.log(math.sqrt(2 * math.pi) * jnp.broadcast_to(width, (columns,))).sum()
 
@@ -71,10 +87,6 @@ class Domain(eqx.Module):
 
     def dimension(self, columns: int) -> int:
         return columns
-
-    def log_ball(self, centres: Float[Array, "N p"], radii: Float[Array, " N"]) -> Array:
-        """The logarithm of the volume within each radius of its centre."""
-        return centres.shape[1] * jnp.log(radii) + _log_unit_ball(centres.shape[1])
 
 
 class Box(Domain):
@@ -136,6 +148,12 @@ class Box(Domain):
     def difference(self, a: Array, b: Array, axis: int) -> Array:
         return _wrapped(a - b, self._bounds()[3][axis], self.periodic[axis])
 
+    def centre(self, points: Array, weights: Array) -> Array:
+        radius = self._bounds()[3] / (2 * math.pi)
+        angles = jax.lax.stop_gradient(points) / radius[None]
+        mean = radius * jnp.arctan2(weights @ jnp.sin(angles), weights @ jnp.cos(angles))
+        return jnp.where(self.periodic, mean, 0)
+
     def kernel_along(self, a: Array, b: Array, width: Array, axis: int) -> Array:
         low, high, closed, period = (part[axis] for part in self._bounds())
         has_low, has_high = jnp.isfinite(self.low[axis]), jnp.isfinite(self.high[axis])
@@ -161,6 +179,10 @@ class Box(Domain):
         squares = (self.difference(a[:, k, None], rows[k][None], k) ** 2 for k in range(len(rows)))
         return functools.reduce(jnp.add, squares)
 
+    def is_direct(self, points: Array, offsets: Array) -> Array:
+        short = 2 * jnp.abs(offsets) < (self.high - self.low)[None]
+        return self.contains(points + offsets) & jnp.all(short | ~self.periodic[None], axis=1)
+
     def max_widths(self) -> Float[Array, " p"]:
         _, _, closed, period = self._bounds()
         return jnp.where(closed, period / PERIODS_PER_WIDTH, jnp.inf)
@@ -171,15 +193,6 @@ class Box(Domain):
     def contains(self, points: Array) -> Array:
         inside = (points >= self.low[None]) & (points <= self.high[None])
         return jnp.all(self.periodic[None] | inside, axis=1)
-
-    def log_ball(self, centres: Array, radii: Array) -> Array:
-        # What the walls cut from a cube of the same volume.
-        volume = super().log_ball(centres, radii)
-        half = jnp.exp(volume / centres.shape[1])[:, None] / 2
-        sides = (centres - self.low[None], self.high[None] - centres)
-        walled = sum(jnp.minimum(half, side) for side in sides)
-        joined = jnp.minimum(2 * half, (self.high - self.low)[None])
-        return jnp.log(jnp.where(self.periodic[None], joined, walled)).sum(axis=1)
 
 
 def Periodic(low: ArrayLike = -math.pi, high: ArrayLike = math.pi) -> Box:
@@ -208,6 +221,15 @@ class Sphere(Domain):
         ends = self.project(cosine * points + sine / speed * velocities)
         return ends, cosine * velocities - sine * speed * points
 
+    def is_direct(self, points: Array, offsets: Array) -> Array:
+        return squared_norms(offsets) < math.pi**2
+
+    def paths(self, a: Array, b: Array) -> tuple[Array, Array]:
+        chords = (jnp.sqrt(by_differences(a, side)) for side in (b, -b))
+        angles = 2 * jnp.arctan2(*chords)
+        stretch = jnp.maximum(jnp.sinc(angles / math.pi), jnp.finfo(a.dtype).eps)
+        return angles**2, (a.shape[1] - 2) * jnp.log(stretch)
+
     def log_kernel_mass(self, width: Array, columns: int) -> Array:
         # The kernel is von Mises and Fisher's, of concentration 1/width².
         reach = jnp.minimum(width * (math.sqrt(columns) + 6) * math.pi / 2, math.pi)
@@ -218,10 +240,6 @@ class Sphere(Domain):
 
     def dimension(self, columns: int) -> int:
         return columns - 1
-
-    def log_ball(self, centres: Array, radii: Array) -> Array:
-        angles = 2 * jnp.arcsin(jnp.minimum(radii / 2, 1))
-        return jax.vmap(lambda angle: _log_cap(angle, centres.shape[1], 0))(angles)
 
 
 def _wrapped(gap: Array, period: Array, wraps: Array) -> Array:

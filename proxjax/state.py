@@ -55,12 +55,14 @@ class State(eqx.Module):
         particles, weights: θ, and the masses ρ.
         step: how many steps have been taken.
         mass: the sum of the weights.
+        free_mass: whether `conic_step` may change that sum.
         extra: what steps keep between calls, such as velocities.
         domain: where the particles live.
         optimizer, optimizer_state: the transformation of the drift, if there is one.
         seed: the source of `step_key` and `step_noise`.
         resolved: whether the last `reweigh` found the cloud dense enough to move weight.
         anchor: lets `paper_step` prove that a solve can be skipped.
+        pending_kick: the time for which `kinetic_step` still owes the velocities a force.
         other_neuron: whether it was trained with a neuron other than `tanh_neuron`.
     """
 
@@ -68,6 +70,7 @@ class State(eqx.Module):
     weights: Float[Array, " N"]
     step: Int[Array, ""]
     mass: Float[Array, ""]
+    free_mass: Bool[Array, ""]
     extra: Extra
     domain: Domain
     optimizer: Function | None
@@ -75,10 +78,16 @@ class State(eqx.Module):
     seed: UInt32[Array, " 4"]
     resolved: Bool[Array, ""]
     anchor: Anchor
+    pending_kick: Float[Array, ""]
     other_neuron: Bool[Array, ""]
 
     def replace(self, **changes: Any) -> "State":
-        """A copy with these fields changed. A dict for `extra` is merged into the old entries."""
+        """A copy with these fields changed. A dict for `extra` is merged into the old entries.
+
+        `mass` follows new weights, unless it is given too.
+        """
+        if "weights" in changes and "mass" not in changes:
+            changes["mass"] = jnp.asarray(changes["weights"]).sum(axis=-1)
         if isinstance(changes.get("extra"), Mapping):
             changes["extra"] = Extra({**self.extra.entries, **changes["extra"]})
         return dataclasses.replace(self, **changes)
@@ -111,6 +120,7 @@ def init(
     optimizer: optax.GradientTransformation | None = None,
     domain: Domain | None = None,
     extra: Mapping[str, PyTree] | None = None,
+    free_mass: bool = False,
 ) -> State:
     """The state at step 0.
 
@@ -123,6 +133,7 @@ def init(
             `optax.scale_by_adam()`. It holds neither a learning rate nor a minus sign.
         domain: a `Box`, `Periodic` or `Sphere`; by default all of space.
         extra: first values for `state.extra`, such as {"velocity": v}.
+        free_mass: let `conic_step` learn the total weight, starting from `mass`.
     """
     cloud = checks.cloud("particles", particles)
     checks.finite("particles", cloud)
@@ -144,6 +155,7 @@ def init(
         Function.of(optimizer),
         domain.fitted(cloud),
         entries,
+        checks.shaped("free_mass", free_mass, ()) != 0,
     )
     state, direction = (_init_plainly if optimizer is None else _init_afresh)(cloud, *arguments)
     if (seen := checks.visible(direction)) is not None and seen < 0:
@@ -162,6 +174,7 @@ def _init(
     optimizer: Any,
     domain: Domain,
     extra: Any,
+    free_mass: Array,
 ) -> tuple[State, Array]:
     particles, dtype = domain.project(particles), particles.dtype
     weights = jnp.ones(len(particles), dtype) if weights is None else weights.astype(dtype)
@@ -176,6 +189,7 @@ def _init(
         weights=mass * weights / weights.sum(),
         step=jnp.zeros((), jnp.int32),
         mass=mass,
+        free_mass=free_mass,
         extra=Extra(checks.cast(extra, dtype)),
         domain=domain,
         optimizer=held,
@@ -183,6 +197,7 @@ def _init(
         seed=jax.random.bits(jax.random.fold_in(key, SEED_STREAM), (4,), jnp.uint32),
         resolved=jnp.array(False),
         anchor=Anchor(particles, jnp.zeros((), dtype)),
+        pending_kick=jnp.zeros((), dtype),
         other_neuron=jnp.array(False),
     )
     return state, direction

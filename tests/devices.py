@@ -101,7 +101,7 @@ def manual_axes():
 
     def by_closure(value):  # the start is shared, which must not add up the devices' forces
         start, flow = crowd()[0], pj.Potential(lambda u: value * u @ u, lambda u, v: value * u @ v)
-        steps = pj.langevin_step, pj.kinetic_step, pj.birth_death_step
+        steps = pj.langevin_step, pj.kinetic_step, pj.birth_death_step, pj.conic_step
         ends = [pj.run(start, flow, WARM, 2, step_fn=step_fn)[0] for step_fn in steps]
         readings = pj.free_energy(ends[0], flow, WARM), pj.density(ends[0], [0.0])
         return [end.particles for end in ends], readings

@@ -8,6 +8,7 @@ from helpers import KEY, normal
 from scipy import optimize, special, stats
 
 import proxjax as pj
+from benchmarks import diagnostics
 
 OPTIMISED = True
 X, BETA, DECAY = normal(30, 2), 50, 0.02
@@ -72,11 +73,27 @@ def test_training_closes_it():
     assert abs(after.value) < after.error < before.value / 5
 
 
+@pytest.mark.slow
+def test_draws_from_a_cold_networks_optimum_have_no_gap_whatever_their_order_or_padding():
+    net, rng = diagnostics.network(features=2, beta=300, decay=0.1), np.random.default_rng(0)
+    x = net.draw(rng, net.optimum(), 500)[0]
+    padded = np.repeat(x, 2, axis=0) + 5 * (np.arange(1000) % 2)[:, None]
+    for state in (
+        pj.init(KEY, x),
+        pj.init(KEY, x[np.argsort(x[:, 0])]),
+        pj.init(KEY, padded, np.arange(1000) % 2 == 0),
+        net.state,
+    ):
+        gap = pj.duality_gap(state, net.risk, net.hyper)
+        assert abs(gap.value) < gap.error
+    assert gap.value + gap.error < 0.5 / 300
+
+
 @pytest.mark.parametrize(
     ("message", "change"),
     [
         ("weight_decay", {"hyper": pj.Hyper(1, 1)}),
-        ("at most 8 columns", {"state": pj.init(KEY, normal(150, 9))}),
+        ("at most 4 columns", {"state": pj.init(KEY, normal(150, 5))}),
         ("effective sample size", {"state": pj.init(KEY, normal(50, 2))}),
         ("convex", {"energy": pj.Risk(X, Y, neuron, lambda f, y: jnp.tanh(optax.l2_loss(f, y)))}),
         ("takes a Risk", {"energy": pj.Potential(jnp.sum)}),

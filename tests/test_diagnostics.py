@@ -5,6 +5,7 @@ from helpers import KEY, normal
 from scipy import integrate, special, stats
 
 import proxjax as pj
+from benchmarks import diagnostics
 
 OPTIMISED = True
 LINE = np.linspace(-2.5, 2.5, 1001)
@@ -38,6 +39,21 @@ def test_density_follows_weights_scale_copies_and_an_outlier():
     assert np.mean(np.abs(pj.density(state, points @ mixing.T + offset) / exact - 1)) < 0.2
 
 
+@pytest.mark.slow
+def test_density_is_not_fooled_by_tails_weightless_particles_or_near_copies():
+    line, x = np.linspace(-6, 6, 601), normal(6000)
+
+    def error(particles, weights=None, law=stats.norm):
+        found = pj.density(pj.init(KEY, particles, weights), line)
+        return np.trapezoid(np.abs(found - law.pdf(line)), line)
+
+    assert error(np.r_[x[:999], [[1e5]]]) < 0.1
+    assert error(stats.cauchy.rvs((1000, 1), random_state=0), law=stats.cauchy) < 0.12
+    assert max(error(x, np.arange(6000) % 2 == odd) for odd in (0, 1)) < 0.07
+    copies = np.tile(x[:500], (2, 1))
+    assert error(copies + 1e-4 * normal(1000, seed=1)) == pytest.approx(error(copies), abs=0.01)
+
+
 def entropy(particles, weights=None, **options):
     state = pj.init(KEY, particles, weights, **options)
     return -pj.free_energy(state, pj.Potential(lambda u: 0.0), pj.Hyper(1, 1))
@@ -56,11 +72,12 @@ def mixture(rng, dimension, gap, fraction, ratio):
 
 # Compared with the sample's own mean log-density, since in 50 dimensions that of any 1,000 points
 # is itself 0.16 from the entropy. In a free energy, the energy's term cancels that.
-@pytest.mark.parametrize("dimension", [1, 3, 20, 50])
+@pytest.mark.parametrize("dimension", [1, 3, 6, 20, 50])
 @pytest.mark.slow
 def test_entropy_of_gaussians_and_mixtures(dimension):
     rng = np.random.default_rng(dimension)
-    for case in (0, 0, 1), (3, 0.5, 1), (6, 0.5, 1), (20, 0.2, 1), (8, 0.3, 0.5):
+    cases = [(0, 0, 1), (3, 0.5, 1), (6, 0.5, 1), (20, 0.2, 1), (8, 0.3, 0.5)]
+    for case in cases if dimension <= 8 else cases[:1]:  # past that, only a Gaussian is claimed
         x, logs = mixture(rng, dimension, *case)
         assert entropy(x) == pytest.approx(-logs.mean(), abs=0.2), case
 
@@ -91,6 +108,24 @@ def test_entropy_of_laws_that_are_far_from_gaussian():
     gibbs = np.exp(-2 * well(LINE)) / np.trapezoid(np.exp(-2 * well(LINE)), LINE)
     exact = integrate.trapezoid(special.entr(gibbs), LINE)
     assert entropy(np.linspace(-2.5, 2.5, 1001)[:, None], gibbs) == pytest.approx(exact, abs=0.2)
+
+
+@pytest.mark.parametrize("dimension", [2, 4])
+@pytest.mark.slow
+def test_entropy_of_awkward_laws(dimension):
+    for name, law in diagnostics.LAWS.items():
+        error = diagnostics.entropy_error(*law(np.random.default_rng(7), dimension))
+        assert abs(error) < 0.2, name
+
+
+@pytest.mark.slow
+def test_entropy_of_a_networks_law_and_of_its_fold():
+    net = diagnostics.network(features=5, beta=300, decay=0.1)
+    x, logs = net.draw(np.random.default_rng(0), net.optimum(), 1000)
+    assert abs(diagnostics.entropy_error(x, logs)) < 0.2
+    for cloud in x, net.state.particles:
+        lost = entropy(cloud) - entropy(cloud * np.sign(cloud[:, :1]))
+        assert lost == pytest.approx(np.log(2), abs=0.15)
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,27 @@ def test_density_and_entropy_of_peaked_laws():
         assert np.trapezoid(values, line) == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("by_product", "of_angle"),
+    [
+        (lambda u, v: 1 / jnp.sqrt(2 - 2 * u @ v), lambda a: 1 / (2 * np.sin(a / 2))),
+        (lambda u, v: jnp.arccos(u @ v) ** 2, lambda a: a**2),
+        (lambda u, v: jnp.exp(-jnp.arccos(jnp.clip(u @ v, -1, 1))), lambda a: np.exp(-a)),
+        (lambda u, v: -jnp.log(jnp.abs(1 - u @ v)), lambda a: -np.log(1 - np.cos(a))),
+    ],
+)
+def test_rounding_hides_no_singular_pair_on_the_sphere(by_product, of_angle):
+    x = normal(200, 3)
+    x[-1] = -x[0]
+    x /= np.linalg.norm(x, axis=1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        pairs = of_angle(np.where(np.eye(200), 0, np.arccos((x @ x.T).clip(-1, 1))))
+    state = pj.init(KEY, x, domain=pj.Sphere())
+    value, _, gradient = pj.variation(state, pj.Potential(lambda u: 0.0, by_product), WARM)
+    assert value == pytest.approx(pairs[np.isfinite(pairs)].sum() / (2 * 200**2), rel=1e-3)
+    assert np.isfinite(gradient).all()
+
+
 @pytest.mark.parametrize("domain", [pj.Sphere(), pj.Box(-9, 9, [True, False])])
 def test_checkpoints_keep_the_domain(tmp_path, domain):
     job = pj.Potential(bowl), WARM, 5

@@ -35,6 +35,20 @@ def test_the_error_is_of_second_order(x64):
     assert [error(n) / error(2 * n) for n in (20, 40)] == pytest.approx([4, 4], rel=0.05)
 
 
+def test_it_stays_of_second_order_when_the_step_size_drops(x64):
+    exact = (linalg.expm(2 * np.array([[0, 1], [-1, -0.7]])) @ [1, 0.5])[0]
+
+    def error(steps):
+        def schedule(step):
+            return pj.Hyper(np.inf, jnp.where(step < steps, 1, 0.1) / steps, friction=0.7)
+
+        start = pj.init(KEY, [[1.0]], extra={"velocity": [[0.5]]})
+        end, _ = pj.run(start, pj.Potential(bowl), schedule, 11 * steps, step_fn=pj.kinetic_step)
+        return abs(end.particles[0, 0] - exact)
+
+    assert error(20) / error(40) == pytest.approx(4, rel=0.05)
+
+
 def test_with_an_interaction_the_variance_is_exact_even_at_a_long_step():
     energy = pj.Potential(bowl, lambda u, v: bowl(u - v))
     job = pj.init(KEY, normal(500)), energy, pj.Hyper(2, 0.5), 600

@@ -67,6 +67,8 @@ def waits(program):
         (pj.langevin_step, setup, (0, 0)),
         (pj.kinetic_step, setup, (0, 0)),
         (pj.birth_death_step, setup, (0, 0)),
+        (pj.metropolis_step, setup, (0, 0)),
+        (pj.conic_step, setup, (0, 0)),
         (pj.step, setup, (0, 0)),
         (pj.step, lambda: flow(500, 2), (0, 0)),
         (pj.step, lambda: flow(4000, 2), (0, 0)),

@@ -16,6 +16,7 @@ import proxjax as pj
 from proxjax import deep
 
 STEPS = [pj.step, pj.paper_step, pj.langevin_step, pj.kinetic_step, pj.birth_death_step]
+STEPS += [pj.metropolis_step, pj.conic_step]
 STILL = pj.Hyper(np.inf, 0.5)
 
 

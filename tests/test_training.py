@@ -201,7 +201,7 @@ def test_a_damaged_file_is_refused_and_kept(tmp_path, damage):
     assert path.read_bytes() == before
 
 
-# The files of formats 1 and 2 are ten steps by releases 0.1.0 and 0.2.0. Never write them again.
+# The files of formats 1 to 3 are ten steps by releases 0.1.0 to 0.3.0. Never write them again.
 def assert_holds_all_of(path, loaded):
     with np.load(path) as raw:
         saved = [raw[entry] for entry in raw if entry.startswith(("state/", "history/"))]
@@ -245,19 +245,37 @@ def test_format_1_resumes_where_the_step_is_unchanged(tmp_path, name):
     np.testing.assert_allclose(resumed[1].risk, pj.train(*job, 20, **options)[1].risk, rtol=1e-4)
 
 
-def test_format_2_opens_whole_and_resumes(tmp_path):
-    for name, job, options in [
-        ("format-2.npz", (*crowd(), WARM), {"record": pj.effective_sample_size}),
-        ("format-2-kinetic.npz", (*setup(), HYPER), {"step_fn": pj.kinetic_step}),
-    ]:
-        path = shutil.copy(FIXTURES / name, tmp_path)
-        saved = pj.load(path)
-        assert_holds_all_of(path, saved)
-        with pytest.raises(pj.CheckpointError, match="beta differs"):
-            pj.train(*job[:2], job[2].replace(beta=3), 20, checkpoint=path, **options)
-        resumed = pj.train(*job, 20, checkpoint=path, **options)
-        assert_identical(resumed[1].risk[:10], saved[1].risk)
-        chex.assert_trees_all_close(resumed, pj.train(*job, 20, **options), atol=1e-5)
+def attraction(u, v):
+    return 0.3 * jnp.exp(-bowl(u - v))
+
+
+@pytest.mark.parametrize("name", ["2-kinetic", "3-kinetic", "3-network"])
+def test_formats_2_and_3_open_whole_and_resume(tmp_path, name):
+    job, options = (*setup(), HYPER), {"step_fn": pj.kinetic_step if "kinetic" in name else pj.step}
+    if name == "3-kinetic":
+        job = crowd()[0], pj.Potential(bowl, attraction), pj.grid(beta=2, step_size=[0.05, 0.1])
+    path = shutil.copy(FIXTURES / f"format-{name}.npz", tmp_path)
+    saved = pj.load(path)
+    assert_holds_all_of(path, saved)
+    with pytest.raises(pj.CheckpointError, match="beta differs"):
+        pj.train(*job[:2], job[2].replace(beta=1.5 * job[2].beta), 20, checkpoint=path, **options)
+    resumed = pj.train(*job, 20, checkpoint=path, **options)
+    assert_identical(resumed[1].risk[..., :10], saved[1].risk)
+    chex.assert_trees_all_close(resumed, pj.train(*job, 20, **options), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["2", "3-step", "3-birth-death"])
+def test_formats_2_and_3_open_whole_and_go_on_where_the_step_has_changed(tmp_path, name):
+    job, options = (*crowd(), WARM), {"record": pj.effective_sample_size} if name == "2" else {}
+    if name == "3-birth-death":
+        job, options = (*setup(), HYPER), {"step_fn": pj.birth_death_step}
+    path = shutil.copy(FIXTURES / f"format-{name}.npz", tmp_path)
+    state, history = pj.load(path)
+    assert_holds_all_of(path, (state, history))
+    with pytest.raises(pj.CheckpointError, match="go on from its state.*load"):
+        pj.train(*job, 20, checkpoint=path, **options)
+    for step_fn in options.get("step_fn", pj.step), pj.conic_step:
+        assert pj.train(state, *job[1:], 5, step_fn=step_fn)[0].step == 15
 
 
 def test_a_solver_that_gave_up_in_format_2_goes_on(tmp_path):

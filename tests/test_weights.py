@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import KEY, WARM, bowl, crowd, l1, moments, normal, oracle
-from scipy import optimize, special
+from scipy import optimize, special, stats
 from scipy.spatial.distance import cdist
 from sklearn.datasets import load_diabetes
 
@@ -112,7 +112,11 @@ def test_weights_solve_the_stated_problem(x64, strict, epsilon):
         np.asarray(a) for a in ((1 - h) * state.particles, new.particles, state.weights)
     )
     Q = np.exp(-cdist(drifted, moved, "sqeuclidean") / (2 * variance))
-    volumes, fraction = 1 / Q.sum(axis=0), np.clip((Q.sum(axis=1) - Q.diagonal()) / 3 - 1, 0, 1)
+    expected = np.exp(-cdist(drifted, drifted, "sqeuclidean") / (4 * variance)).sum(axis=1) / 2
+    volumes, gate = 1 / Q.sum(axis=0), np.clip((expected - 1 / 2) / 3 - 1, 0, 1)
+    own = Q.diagonal() * volumes
+    surplus = np.maximum(own / (1 - own) - np.cbrt(own * volumes / expected) / 3, -own)
+    fraction = gate * (Q @ volumes) / (Q @ volumes + surplus)
     received = volumes * (Q.T @ (fraction * weights / (Q @ volumes)))
     if epsilon and epsilon < variance:
         temperature = (variance - epsilon) / (2 * h)
@@ -120,7 +124,7 @@ def test_weights_solve_the_stated_problem(x64, strict, epsilon):
         received = oracle(
             fraction * weights, drifted, moved, potential, 1 / temperature, h, epsilon
         )
-    assert 0 < fraction.mean() < 1
+    assert 0 < gate.mean() < 1
     assert info.converged
     np.testing.assert_allclose(new.weights, (1 - fraction) * weights + received, rtol=1e-9)
 
@@ -161,6 +165,36 @@ def test_a_dense_cloud_is_worth_a_larger_one(dimension, size, gain):
     means, variances = (part[10:] for part in history.record)
     assert np.mean(means**2) < 1 / (gain * size)
     assert variances.mean() == pytest.approx(1 / (1 - h / 2), rel=0.03)
+
+
+@pytest.mark.parametrize(("dimension", "h", "gain"), [(1, 0.01, 4.4), (1, 0.1, 10), (2, 0.1, 2.8)])
+@pytest.mark.slow
+def test_a_small_cloud_has_no_bias_to_speak_of(dimension, h, gain):
+    variance, seeds = 1 / (1 - h / 2), 96
+    x = np.sqrt(variance) * normal(seeds * 100, dimension).reshape(seeds, 100, dimension)
+
+    def observe(state):
+        x = state.particles
+        return state.weights @ jnp.stack([jnp.mean(x**2, 1), jnp.abs(x[:, 0]) > 2, x[:, 0]], 1)
+
+    job = jax.vmap(pj.init)(jax.random.split(KEY, seeds), x), pj.Potential(bowl), pj.Hyper(1, h)
+    history = pj.sweep(*job, round(60 / h), every=10, record=observe)[1]
+    square, tail, mean = np.moveaxis(history.record[:, round(0.5 / h) :], -1, 0)
+    assert square.mean() == pytest.approx(variance, rel=0.01)
+    assert tail.mean() == pytest.approx(2 * stats.norm.sf(2 / np.sqrt(variance)), rel=0.04)
+    assert np.mean(mean**2) < variance / (gain * 100)
+
+
+@pytest.mark.slow
+def test_mass_crosses_a_barrier_at_its_rate():
+    line = np.linspace(-2.2, 2.2, 1500)
+    chain = np.exp(-(((line - 0.04 * line * (line**2 - 1))[:, None] - line) ** 2) / (0.04 / 6))
+    law = np.linalg.matrix_power(chain / chain.sum(axis=1, keepdims=True), 4000)[409]
+    starts = jax.vmap(pj.init)(jax.random.split(KEY, 96), -np.ones((96, 300, 1)))
+    job = starts, pj.Potential(lambda u: (u**2 - 1) ** 2), pj.Hyper(6, 0.01), 4000
+    states, _ = pj.sweep(*job, every=4000)
+    across = np.sum(states.weights * (states.particles[..., 0] > 0), axis=1)
+    assert abs(across.mean() - law @ (line > 0)) < 3 * stats.sem(across) < 0.006
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,17 @@ def cloud(name: str, value: Any) -> Any:
     return array
 
 
+def points(value: Any, columns: int) -> Any:
+    """Finite points for a cloud of so many columns. With one column, a flat list will do."""
+    array = floats("points", value)
+    if array.ndim == 1 and columns == 1:
+        array = array[:, None]
+    if array.ndim != 2 or array.shape[1] != columns or not len(array):
+        raise ValueError(f"points must have shape (M, {columns}), got {array.shape}")
+    finite("points", array)
+    return array
+
+
 def shaped(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     array = floats(name, value)
     if array.shape != shape:

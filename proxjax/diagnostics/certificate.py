@@ -5,6 +5,9 @@ For a convex loss, let G ∝ exp(-βψ) be the Gibbs law of the cloud's own pote
 
 With S(μ) = β∫ψ dμ - entropy(μ), that divergence is S(ρ) - S(G). Both are estimated in the same
 way, the latter on samples of G, so the entropy's bias cancels as the cloud nears the optimum.
+
+The cloud is a sample of ρ, so its potential has a sampling error, which β magnifies in G. That only
+loosens the bound. The reported range therefore reaches down to what the gap may be without it.
 """
 
 import math
@@ -23,6 +26,7 @@ from proxjax._internal.program import is_eager
 from proxjax._internal.xla import select, squared_norms
 from proxjax.diagnostics.entropy import entropy
 from proxjax.diagnostics.free_energy import effective_sample_size, require_one_cloud
+from proxjax.diagnostics.moments import sample
 from proxjax.domains import Domain
 from proxjax.energies.risk import Risk
 from proxjax.hyper import Hyper, for_step
@@ -31,9 +35,11 @@ from proxjax.networks.predict import on_rows
 from proxjax.randomness import normal, step_key
 from proxjax.state import State
 
-MAX_COLUMNS, LEAST_PARTICLES, MAX_SAMPLED = 8, 100, 4096
+MAX_COLUMNS, LEAST_PARTICLES, MAX_SAMPLED = 4, 100, 4096
 REPLICAS, TEMPERATURES, SETTLING = 6, 80, 20  # samples of G; and moves for each, in two stages
 DEVIATIONS = 3  # in the error bar
+LEAST_VARIATION = 0.7  # of a score, times √N, since six samples may agree by chance
+RESAMPLINGS = 100  # of the cloud, to see how far its sampling error can move G
 MAX_DOUBT = 0.5  # nats of bias in the entropy, or of scatter in the sampler
 MAX_MISSED = 5  # nats by which a particle's potential may undercut every sample's
 
@@ -48,7 +54,7 @@ class DualityGap(NamedTuple):
 def duality_gap(state: State, energy: Risk, hyper: Hyper) -> DualityGap:
     """A bound on how far the cloud's free energy is above the least that any network has.
 
-    It needs a convex loss, a positive weight decay, at most 8 parameters a neuron and at least 100
+    It needs a convex loss, a positive weight decay, at most 4 parameters a neuron and at least 100
     particles' worth of weight. It raises ValueError where its own checks show that the estimate
     cannot be trusted, which is usual far from the optimum at a large β. Not for use in `jit`.
     """
@@ -64,7 +70,7 @@ def duality_gap(state: State, energy: Risk, hyper: Hyper) -> DualityGap:
             f"particles must have at most {MAX_COLUMNS} columns and an effective sample size of "
             f"{LEAST_PARTICLES} or more, for a reliable gap; got {columns} and {worth:.0f}"
         )
-    convex, own, samples = jax.device_get(_estimate(state, energy, hyper))
+    convex, own, samples, noise = jax.device_get(_estimate(state, energy, hyper))
     if not convex:
         raise ValueError("loss must be convex in the prediction, for the duality gap")
     bias, scatter = np.mean(samples.score + samples.log_mass), np.std(samples.log_mass, ddof=1)
@@ -74,13 +80,15 @@ def duality_gap(state: State, energy: Risk, hyper: Hyper) -> DualityGap:
             f"finite mass (bias {bias:.2g} and scatter {scatter:.2g} nats); train for longer, add "
             "particles, lower beta or raise weight_decay"
         )
-    divergence, sampled = own.score - samples.score.mean(), min(len(state.weights), MAX_SAMPLED)
-    noise = max(np.std(samples.score, ddof=1), 0.7 / math.sqrt(sampled))
-    variance = noise**2 * (len(state.weights) / worth + 1 / REPLICAS) + own.variance
+    divergence, sampled = own.score - samples.score.mean(), min(worth, MAX_SAMPLED)
+    variation = max(np.std(samples.score, ddof=1), LEAST_VARIATION / math.sqrt(sampled))
+    variance = variation**2 * (1 + 1 / REPLICAS) + own.variance
     # Away from G the two biases no longer cancel.
     error = DEVIATIONS * math.sqrt(variance) + abs(bias) * min(abs(divergence), 1)
+    least = max(math.sqrt(max(divergence, 0)) - math.sqrt(noise.divergence), 0) ** 2
+    low, high = min(least, divergence) - error, divergence + error + noise.risk
     unit = float(state.mass / hyper.beta)
-    return DualityGap(unit * float(divergence), unit * float(error))
+    return DualityGap(unit * float(low + high) / 2, unit * float(high - low) / 2)
 
 
 class _Score(NamedTuple):
@@ -92,18 +100,27 @@ class _Score(NamedTuple):
     variance: Any = None  # from the spread of βψ that the entropy does not cancel
 
 
+class _Noise(NamedTuple):
+    """In nats, the most that resampling the cloud moved G, and that it changed the risk's bound."""
+
+    divergence: Any
+    risk: Any
+
+
 @afresh
-def _estimate(state: State, risk: Risk, hyper: Hyper) -> tuple[Array, _Score, _Score]:
+def _estimate(state: State, risk: Risk, hyper: Hyper) -> tuple[Array, _Score, _Score, _Noise]:
     data, dtype = risk.data, state.particles.dtype
     x, y = checks.cast((data.x, data.y), dtype)
     given = jnp.ones(len(y)) if data.sample_weight is None else data.sample_weight
-    prediction = on_rows(
-        lambda rows: mix(risk.neuron, state.particles, state.weights, rows), x, dtype
-    )
+
+    def network(weights: Array) -> Array:
+        return on_rows(lambda rows: mix(risk.neuron, state.particles, weights, rows), x, dtype)
+
+    prediction = network(state.weights)
     slope = jax.grad(lambda f: data.risk(f, y, given.astype(dtype) / len(y)))
     residual, precision = slope(prediction), hyper.beta * hyper.weight_decay
 
-    def tilt(points: Array) -> tuple[Array, Array]:
+    def tilt(points: Array, residual: Array = residual) -> tuple[Array, Array]:
         """βψ without the penalty, and its gradient."""
 
         def block(rows: tuple[Any, Array], kept: Array) -> tuple[Array, Array]:
@@ -119,17 +136,29 @@ def _estimate(state: State, risk: Risk, hyper: Hyper) -> tuple[Array, _Score, _S
         spread = weights @ (energy - weights @ energy) ** 2
         return _Score(weights @ energy - entropy(points, weights, Domain()), energy.min()), spread
 
-    kept = slice(None, None, math.ceil(len(state.weights) / MAX_SAMPLED))
-    particles, weights = state.particles[kept], state.weights[kept] / state.weights[kept].sum()
-    keys = jax.random.split(step_key(state, "duality gap"), REPLICAS + 1)
-    points, log_mass = lax.map(lambda key: _anneal(key, tilt, precision, particles), keys[1:])
-    equal = jnp.full(points.shape[:2], 1 / len(weights), dtype)
-    clouds = jnp.concatenate([particles[None], points]), jnp.concatenate([weights[None], equal])
-    (scores, lowest, *_), spreads = lax.map(lambda cloud: scored(*cloud), clouds)
+    kept, weights = sample(state.weights / state.mass, MAX_SAMPLED)
+    particles, keys = state.particles[kept], jax.random.split(step_key(state, "gap"), REPLICAS + 2)
+    points, log_mass = lax.map(lambda key: _anneal(key, tilt, precision, particles), keys[2:])
+    # With the cloud's weights, so that the entropy errs alike on all.
+    clouds = jnp.concatenate([particles[None], points])
+    (scores, lowest, *_), spreads = lax.map(lambda cloud: scored(cloud, weights), clouds)
     # At G the entropy's sampling error cancels that of βψ. Elsewhere a part is left.
     left = jnp.abs(spreads[0] - spreads[1:].mean()) + 2 * jnp.abs(scores[0] - scores[1:].mean())
     own = _Score(scores[0], lowest[0], variance=left * jnp.sum(weights**2))
-    return _is_convex(keys[0], slope, prediction), own, _Score(scores[1:], lowest[1:], log_mass)
+
+    def resampled(key: PRNGKeyArray) -> _Noise:
+        draws = state.weights * normal(key, state.weights)
+        change = network(draws - state.weights * draws.sum() / state.mass)
+        pull = slope(prediction + change) - residual
+        shift = tilt(particles, pull)[0]
+        shift -= weights @ shift
+        # The second sees only where the particles are; the first holds if the shift is Gaussian.
+        moved = jnp.maximum(weights @ shift**2 / 2, jax.nn.logsumexp(-shift, b=weights))
+        return _Noise(moved, hyper.beta / state.mass * jnp.sum(pull * change) / 2)
+
+    noise = jax.tree.map(jnp.max, lax.map(resampled, jax.random.split(keys[1], RESAMPLINGS)))
+    samples = _Score(scores[1:], lowest[1:], log_mass)
+    return _is_convex(keys[0], slope, prediction), own, samples, noise
 
 
 def _is_convex(key: PRNGKeyArray, slope: Callable[[Array], Array], prediction: Array) -> Array:

@@ -1,8 +1,10 @@
-"""The entropy of the law that a weighted cloud stands for.
+"""The entropy of the law that a weighted cloud stands for, by nearest neighbours.
 
-Nearest neighbours alone are biased by several nats in 50 dimensions. So the cloud is fitted with
-one Gaussian, or with one on each side of a cut, whose entropy is known; and neighbours estimate
-only how far it falls short of that, against a Gaussian sample that shares their bias.
+Their error depends on the coordinates, while the entropy itself changes by a known Jacobian. So it
+is estimated in two sets: the cloud's own, which suit thin and separate modes; and each coordinate's
+normal scores, which suit edges and heavy tails. Structure that neighbours miss makes an estimate
+too high, so the lower is taken. Each is measured against a Gaussian sample of the same size, which
+removes the bias that comes of the dimension alone.
 """
 
 import math
@@ -11,31 +13,43 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.special import digamma, xlogy
-from jaxtyping import Array, Bool, Float
+from jax.scipy.special import ndtri
+from jaxtyping import Array, Bool, Float, Int
 
 from proxjax._internal import blocks, distances, limits
-from proxjax._internal.xla import matvec, squared_norms
-from proxjax.diagnostics.moments import whitening
-from proxjax.domains import Domain
+from proxjax._internal.meshes import vary
+from proxjax._internal.xla import squared_norms
+from proxjax.diagnostics.moments import bulk, priorities, sample, too_few, whitening
+from proxjax.domains import Domain, Sphere
 
-NEIGHBOUR = 4  # the k-th nearest, so that a few near copies of a particle do no harm
-FEW_DIMENSIONS = 2  # up to here neighbours alone have no bias to speak of
-CUT_ITERATIONS, THRESHOLDS = 12, 33
+NEIGHBOURS = 4  # so that a few near copies of a particle do no harm
+ROUNDS, PROBES = 4, 512  # in which the metric is fitted to the neighbours, and at how many points
+KNOT_EVERY = 8  # particles, along a coordinate, in the map to its normal scores
+MAX_TIED = 0.01  # of the mass, whose coordinate another particle shares, as on a grid
+LEAST_LENGTH, LEAST_SQUARE = 1e-15, 1e-30
 
 
 def entropy(particles: Float[Array, "N p"], weights: Float[Array, " N"], domain: Domain) -> Array:
-    """-∫ρ log ρ, for weights that sum to 1."""
-    size, columns = particles.shape
-    limits.require_pairs(size, "the entropy")
-    weights = _merge_copies(particles, weights)
-    if type(domain) is not Domain:
-        return _by_neighbours(particles, weights, domain)
-    if columns <= FEW_DIMENSIONS:
-        shape = whitening(particles, weights)
-        return shape.log_volume + _by_neighbours(shape.apply(particles), weights, domain)
-    sides = _best_cut(lax.stop_gradient(particles), lax.stop_gradient(weights))
-    return _fitted(particles, weights, sides) - _shortfall(particles, weights, sides)
+    """-∫ρ log ρ, for weights that sum to 1. Walls do not enter it."""
+    limits.require_pairs(len(particles), "the entropy")
+    weights = _evened(_merge_copies(particles, weights))
+    gaussian = jax.random.normal(jax.random.key(1), particles.shape, particles.dtype)
+    if isinstance(domain, Sphere):  # thickened by random radii, whose entropy is known
+        points, known = _thickened(particles, weights)
+    else:
+        points, known = (
+            domain.offsets(particles, domain.centre(particles, weights)),
+            jnp.zeros_like(weights[0]),
+        )
+    known += weights @ squared_norms(gaussian) / 2 + gaussian.shape[1] * math.log(2 * math.pi) / 2
+
+    clouds = jnp.stack([points, gaussian])
+    scores, log_jacobians, tied = jax.vmap(_normal_scores, (0, None))(clouds, weights)
+    plain, scored = jnp.split(
+        lax.map(lambda cloud: _by_neighbours(cloud, weights), jnp.concatenate([clouds, scores])), 2
+    )
+    own, by_scores = (both[0] - both[1] for both in (plain, scored + log_jacobians))
+    return known + jnp.where(tied[0], own, jnp.minimum(own, by_scores))
 
 
 def _merge_copies(particles: Array, weights: Array) -> Array:
@@ -51,120 +65,82 @@ def _merge_copies(particles: Array, weights: Array) -> Array:
     )
 
 
-def _kth_distances(points: Array, groups: Array, weights: Array, domain: Domain, k: int) -> Array:
-    """To the k-th nearest other point of the same group, squared; and the mass out to there."""
-    indices = jnp.arange(len(points))
-
-    def block(rows: tuple[Array, Array, Array]) -> Array:
-        others = (rows[1][:, None] == groups[None]) & (rows[2][:, None] != indices[None])
-        squares = jnp.where(
-            others & (weights > 0)[None], domain.squared_distances(rows[0], points), jnp.inf
-        )
-
-        def next_nearest(_: Any, reach: Array) -> Array:
-            further = jnp.where(squares > reach[:, None], squares, jnp.inf).min(axis=1)
-            return jnp.where(further < jnp.inf, further, reach)
-
-        reach = lax.fori_loop(0, k, next_nearest, jnp.full_like(squares[:, 0], 1e-30))
-        within = (squares <= reach[:, None]).astype(weights.dtype)
-        counts = matvec(within, jnp.ones_like(weights))
-        return jnp.stack([reach, matvec(within, weights), jnp.maximum(counts, 1)], axis=1)
-
-    return blocks.map_rows(block, (points, groups, indices), 2 * len(points))
+def _evened(weights: Array) -> Array:
+    """Light particles thinned out, and the rest of them raised: neighbours want even weights."""
+    level = jnp.sum(weights**2) * 0.999  # so that rounding drops none of equal weights
+    raised = jnp.where(priorities(weights) >= level, jnp.maximum(weights, level), 0)
+    return raised / raised.sum()
 
 
-def _by_neighbours(points: Array, weights: Array, domain: Domain) -> Array:
-    """Kozachenko and Leonenko's estimate, with the mass in each ball in place of its count."""
-    reach, mass, count = _kth_distances(
-        points, jnp.zeros(len(points)), weights, domain, NEIGHBOUR
-    ).T
-    mean = jnp.where(mass > 0, mass / count, 1)
-    log_mass = jnp.log(mean) + digamma(count)
-    return weights @ (domain.log_ball(points, jnp.sqrt(reach)) - log_mass)
+def _thickened(directions: Array, weights: Array) -> tuple[Array, Array]:
+    """Points in space, Gaussian if the directions are uniform; and what to add to their entropy."""
+    columns = directions.shape[1]
+    squares = squared_norms(jax.random.normal(jax.random.key(2), directions.shape, weights.dtype))
+    log_scale = (columns / 2 - 1) * math.log(2) + math.lgamma(columns / 2)
+    return jnp.sqrt(squares)[:, None] * directions, -(weights @ squares / 2 + log_scale)
 
 
-def _parts(weights: Array, sides: Bool[Array, " N"]) -> tuple[Array, Float[Array, "2 N"]]:
-    """The mass on each side of a cut, and the weights within it. An empty side copies the whole."""
-    split = jnp.stack([jnp.where(sides, 0, weights), jnp.where(sides, weights, 0)])
-    masses = split.sum(axis=1)
-    split = jnp.where(masses[:, None] > 0, split, weights[None])
-    return masses, split / split.sum(axis=1, keepdims=True)
+def _normal_scores(points: Array, weights: Array) -> tuple[Array, Array, Bool[Array, ""]]:
+    """Each coordinate made about Gaussian; the entropy that this removes; and whether it has ties.
+
+    The map is linear between knots. Bare ranks would put a thin cloud exactly on a line.
+    """
+    ranks, last = jnp.arange(len(points)), jnp.sum(weights > 0) - 1
+    pieces = jnp.maximum(last // KNOT_EVERY, 1)
+    piece = jnp.minimum(ranks // KNOT_EVERY, pieces - 1)
+    below, above = piece * KNOT_EVERY, jnp.where(piece < pieces - 1, (piece + 1) * KNOT_EVERY, last)
+
+    def coordinate(values: Array) -> tuple[Array, Array, Array]:
+        order = jnp.argsort(jnp.where(weights > 0, values, jnp.inf))
+        values, masses, tiny = values[order], weights[order], float(jnp.finfo(values.dtype).eps)
+        knots = ndtri((jnp.cumsum(masses) - masses / 2).clip(tiny, 1 - tiny))
+        run, rise = (jnp.maximum(a[above] - a[below], LEAST_LENGTH) for a in (values, knots))
+        scores = knots[below] + rise * jnp.where(masses > 0, values - values[below], 0) / run
+        ties = jnp.where(values == jnp.roll(values, 1), masses, 0).sum()
+        return jnp.zeros_like(scores).at[order].set(scores), masses @ jnp.log(run / rise), ties
+
+    scores, logs, ties = jax.vmap(coordinate, 1, (1, 0, 0))(points)
+    return scores, logs.sum(), ties.max() > MAX_TIED
 
 
-def _fitted(particles: Array, weights: Array, sides: Array) -> Array:
-    """The entropy, if each side were Gaussian."""
-    columns = particles.shape[1]
+def _by_neighbours(points: Array, weights: Array) -> Array:
+    """Kozachenko and Leonenko's estimate, less a constant, with masses in place of counts."""
+    size, columns = points.shape
+    shape = whitening(lax.stop_gradient(points), bulk(points, weights))
+    probes, probe_weights = sample(lax.stop_gradient(weights), PROBES)
 
-    def gaussian(weights: Array) -> Array:
-        # A sample's log-determinant falls short by a known amount, from Wishart's law.
-        count = jnp.maximum(1 / jnp.sum(weights**2), 2)
-        used = jnp.where(count < columns + 3, 0, jnp.arange(columns, dtype=weights.dtype))
-        bias = jnp.sum(digamma((count - 1 - used) / 2) - jnp.log(count / 2)) / 2
-        constant = columns / 2 * math.log(2 * math.pi * math.e)
-        return constant + whitening(particles, weights).log_volume - bias
+    def rounder(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        """In a metric in which neighbours lie equally in all directions."""
+        points, log_volume = carry
+        steps, found = _neighbours(lax.stop_gradient(points), weights, probes)
+        shares = ((found > 0) * probe_weights[:, None]).reshape(-1) + LEAST_SQUARE
+        steps = steps.reshape(-1, columns)
+        units = steps * jnp.sqrt(columns / (squared_norms(steps) + LEAST_SQUARE))[:, None]
+        local = whitening(units, shares / shares.sum(), too_few(weights, columns))
+        # No round may stretch a direction much, as a flat cloud would have it do without end.
+        local = local._replace(root=local.root + 0.01 * jnp.eye(columns, dtype=points.dtype))
+        return local.apply(points), log_volume + local.log_volume
 
-    masses, within = _parts(weights, sides)
-    return masses @ lax.map(gaussian, within) - xlogy(masses, masses).sum()
-
-
-def _best_cut(particles: Array, weights: Array) -> Bool[Array, " N"]:
-    """The cut between two modes, or none. Any cut bounds the entropy above, so the least wins."""
-    columns, shape = particles.shape[1], whitening(particles, weights)
-    white, centred = shape.apply(particles), particles - shape.mean[None]
-    norms = squared_norms(white)
-    # Modes part along the widest axis, or along that of least kurtosis, or of most skewness.
-    widest = centred @ jnp.linalg.eigh(shape.root @ shape.root.T)[1][:, -1]
-    flattest = white @ jnp.linalg.eigh((white * (weights * norms)[:, None]).T @ white)[1][:, 0]
-    skewed = white @ ((weights * norms) @ white)
-
-    def refined(scores: Array) -> Array:
-        def again(_: Any, sides: Array) -> Array:  # Fisher's discriminant, once whitened
-            return _threshold(white @ (jnp.where(sides, weights, 0) @ white), weights)
-
-        return lax.fori_loop(0, CUT_ITERATIONS, again, _threshold(scores, weights))
-
-    cuts = jax.vmap(refined)(jnp.stack([widest, flattest, skewed]))
-    by_spread = _threshold(jnp.log(squared_norms(centred) + 1e-30), weights)
-    cuts = jnp.concatenate([jnp.zeros_like(cuts[:1]), cuts, by_spread[None]])
-
-    def score(sides: Array) -> Array:
-        # A cut that was fitted to the sample gains this much by chance.
-        chance = 2 * columns * jnp.sum(weights**2)
-        masses, within = _parts(weights, sides)
-        too_few = (masses > 0) & (jnp.sum(within**2, axis=1) * 3 > 1)
-        return _fitted(particles, weights, sides) + sides.any() * chance + 1e9 * too_few.any()
-
-    return cuts[jnp.argmin(lax.map(score, cuts))]
+    start = vary((shape.apply(points), shape.log_volume), (points, weights))
+    points, log_volume = lax.fori_loop(0, ROUNDS, rounder, start)
+    steps, found = _neighbours(points, weights, jnp.arange(size))
+    squares = jnp.where(found > 0, jnp.sum(steps**2, axis=2), 0).max(axis=1) + LEAST_SQUARE
+    masses = found.sum(axis=1) + LEAST_SQUARE
+    return log_volume + weights @ (columns / 2 * jnp.log(squares) - jnp.log(masses))
 
 
-def _threshold(scores: Array, weights: Array) -> Bool[Array, " N"]:
-    """Otsu's cut of some numbers into two groups."""
-    scores = scores - weights @ scores
-    spread = jnp.sqrt(weights @ scores**2)
-    cuts = spread * jnp.linspace(-3, 3, THRESHOLDS, dtype=scores.dtype)
-    above = jnp.where(scores[None] > cuts[:, None], weights[None], 0)
-    mass = above.sum(axis=1)
-    return scores > cuts[jnp.argmax((above @ scores) ** 2 / (mass * (1 - mass) + 1e-6))]
+def _neighbours(
+    points: Float[Array, "N p"], weights: Float[Array, " N"], rows: Int[Array, " M"]
+) -> tuple[Float[Array, "M k p"], Float[Array, "M k"]]:
+    """The steps from each of these rows to its nearest others; and their weights, 0 if none."""
+    fixed, indices = lax.stop_gradient(points), jnp.arange(len(points), dtype=rows.dtype)
 
+    def nearest(rows: Array) -> Array:
+        others = (rows[:, None] != indices[None]) & (weights > 0)[None]
+        squares = jnp.where(others, distances.by_differences(fixed[rows], fixed), jnp.inf)
+        # XLA sorts the whole row unless it is in float32.
+        return lax.top_k(-squares.astype(jnp.float32), min(NEIGHBOURS, len(points)))[1]
 
-def _shortfall(particles: Array, weights: Array, sides: Array) -> Array:
-    """How far the entropy lies under `_fitted`, by nearest neighbours."""
-    size, columns = particles.shape
-    coin_key, sample_key = jax.random.split(jax.random.key(0x656E74))
-    # Thinned to a sample of about equal weights, which the Gaussian one can then mirror.
-    ceiling = jnp.minimum(weights.max(), 2 * jnp.sum(weights**2))
-    kept = jax.random.uniform(coin_key, (size,), weights.dtype) * ceiling < weights
-    equal = kept.astype(weights.dtype) / kept.sum().astype(weights.dtype)
-    within = _parts(equal, sides)[1]
-
-    def log_radii(points: Array) -> Array:
-        white = lax.map(lambda own: whitening(points, own).apply(points), within)
-        white = jnp.where(sides[:, None], white[1], white[0])
-        reach = _kth_distances(white, sides, equal, Domain(), NEIGHBOUR)[:, 0]
-        return columns / 2 * equal @ jnp.log(reach)
-
-    gaussian = jax.random.normal(sample_key, particles.shape, particles.dtype)
-    own, reference = lax.map(log_radii, jnp.stack([particles, gaussian]))
-    # It cannot be negative; and where it is within its own noise, 0 is the better guess.
-    shortfall, noise = jnp.maximum(reference - own, 0), (1 + columns / 12) / kept.sum()
-    return shortfall**3 / (shortfall**2 + 4 * noise.astype(weights.dtype))
+    near = blocks.map_rows(nearest, rows, 2 * len(points))
+    others = near.astype(rows.dtype) != rows[:, None]
+    return points[near] - points[rows, None], jnp.where(others, weights[near], 0)

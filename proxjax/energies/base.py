@@ -1,5 +1,6 @@
 """What an energy returns, and sums and multiples of energies."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,10 +9,11 @@ import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from proxjax._internal import checks
 from proxjax._internal.functions import Function
+from proxjax.energies.field import Field, field_of_function
 
 
 class Variation(NamedTuple):
@@ -36,6 +38,29 @@ def evaluate(energy: Energy, particles: Array, weights: Array, key: PRNGKeyArray
     options = {"include_default_message": True, "exception_type": ValueError}
     chex.assert_shape(parts, shapes, custom_message=wanted, **options)
     return Variation(*parts)
+
+
+def evaluate_field(
+    energy: Energy,
+    particles: Array,
+    weights: Array,
+    key: PRNGKeyArray,
+    points: Float[Array, "M p"],
+    movers: Int[Array, " M"] | None,
+) -> Field:
+    """Any energy's field at the points. `movers` are the particles that would go there, if any."""
+    arguments = particles, weights, key, points, movers
+    # By its own class alone: one derived from it may have changed what a call returns.
+    if "field" in vars(type(energy)):
+        return energy.field(*arguments)  # type: ignore[attr-defined]
+    return field_of_function(functools.partial(evaluate, energy), *arguments)
+
+
+def treats_alike(energy: Energy) -> bool:
+    """Whether it is known to ignore the particles' order, so that mass may pass between them."""
+    if isinstance(energy, Sum):
+        return all(treats_alike(term.value) for _, term in energy.terms)
+    return "field" in vars(type(energy))
 
 
 class Summable(eqx.Module):
@@ -79,12 +104,20 @@ class Sum(Summable):
     terms: tuple[tuple[Any, Function], ...]
 
     def __call__(self, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
+        return Variation(*self._total(evaluate, particles, weights, key))
+
+    def field(self, particles: Array, weights: Array, key: PRNGKeyArray, *where: Any) -> Field:
+        return Field(*self._total(evaluate_field, particles, weights, key, *where))
+
+    def _total(
+        self, read: Callable[..., Any], particles: Array, weights: Array, key: Array, *rest: Any
+    ) -> list[Array]:
         parts = []
         for index, (factor, term) in enumerate(self.terms):
             own_key = jax.random.fold_in(key, index) if index else key  # for its own minibatch
-            result = evaluate(term.value, particles, weights, own_key)
+            result = read(term.value, particles, weights, own_key, *rest)
             parts.append([jnp.asarray(factor, particles.dtype) * part for part in result])
-        return Variation(*(sum(same[1:], same[0]) for same in zip(*parts, strict=True)))
+        return [sum(same[1:], same[0]) for same in zip(*parts, strict=True)]
 
 
 def _terms(energy: Energy) -> tuple[tuple[Any, Function], ...]:

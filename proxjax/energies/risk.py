@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import optax
@@ -14,6 +15,7 @@ from proxjax._internal.meshes import per_device
 from proxjax._internal.program import current_trace
 from proxjax.energies.base import Summable, Variation
 from proxjax.energies.data import Data, Loss
+from proxjax.energies.field import Field
 from proxjax.networks.mixture import combine, first_variation, linearise, mix
 from proxjax.networks.neurons import DenseNeuron, Neuron, tanh_neuron
 
@@ -70,6 +72,21 @@ class Risk(Summable):
             return Variation(risk, *first_variation(linearised, residual))
 
         return self.data.total(block, key, network, particles.dtype)
+
+    @per_device
+    def field(
+        self, particles: Array, weights: Array, key: PRNGKeyArray, points: Array, movers: Any
+    ) -> Field:
+        """For `proxjax.field`."""
+        network = functools.partial(mix, self.neuron, particles, weights)
+
+        def block(x: PyTree, y: Array, row_weights: Array) -> Field:
+            residual = jax.grad(self.data.risk)(network(x), y, row_weights)
+            return Field(*first_variation(linearise(self.neuron, points, x), residual))
+
+        at_points = functools.partial(mix, self.neuron, points, points[:, 0])
+        widest = max((network, len(particles)), (at_points, len(points)), key=lambda pair: pair[1])
+        return self.data.total(block, key, widest[0], particles.dtype)
 
 
 @contextlib.contextmanager

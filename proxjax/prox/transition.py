@@ -4,13 +4,14 @@ A small cloud stores it. A large one interpolates it on a lattice, in time linea
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from proxjax._internal.xla import matvec, select
+from proxjax._internal.xla import matvec
 from proxjax.domains import Domain
 
 # By the number of coordinates: up to this many particles, the stored kernel is the faster...
@@ -18,16 +19,19 @@ MAX_STORED = {1: 600, 2: 1000, 3: 2000, 4: 4096}
 # ...and beyond, a side of the lattice has this many nodes for each N^(1/2p).
 NODES = {1: 8, 2: 20, 3: 11}
 MAX_NODES = 2048
-TYPICAL_NEIGHBOURS, MAX_BLUR = 20, 0.15  # a kernel estimate aims at these, and blurs no more
 MARGIN = 5  # standard deviations of noise between a covered particle and the lattice's edge
 
 
 class Transition(NamedTuple):
-    """Q times a vector over new particles, Qᵀ times one over old, and where both hold."""
+    """Q times a vector over new particles, Qᵀ times one over old, and where both hold.
+
+    `overlaps` gives each old particle's Σ_k exp(-|c_i - c_k|²/4s²), which the noise does not enter.
+    """
 
     gather: Callable[[Array], Array]
     spread: Callable[[Array], Array]
     covered: Bool[Array, " N"]
+    overlaps: Callable[[], Array]
 
 
 class Stencil(NamedTuple):
@@ -55,31 +59,6 @@ def between(domain: Domain, old: Array, new: Array, width: Array) -> Transition:
     return (stored if small else on_lattice)(domain, old, new, width)
 
 
-def kernel_estimate(
-    domain: Domain, points: Array, weights: Array, variance: Array
-) -> tuple[Array, Array]:
-    """The mass and the number of the other points within a kernel's reach of each.
-
-    The kernel is at least as wide as `variance`. Where there is none, both are 0.
-    """
-    size, columns = points.shape
-    nothing = jnp.zeros_like(weights)
-    if not fits(size, columns):
-        return nothing, nothing
-    fraction = min((TYPICAL_NEIGHBOURS / size) ** (1 / columns), MAX_BLUR)
-    variance = jnp.maximum(variance, fraction**2 * points.var(axis=0).min())
-    if size > MAX_STORED[columns]:  # wide enough for the lattice to cover the cloud
-        inner = _side(size, columns) - 2 * MARGIN - 3
-        variance = jnp.maximum(variance, (jnp.ptp(points, axis=0).max() / inner) ** 2)
-    usable, width = usable_width(domain, jnp.minimum(variance, domain.max_width() ** 2))
-    gather, own = (
-        between(domain, points, points, width).gather,
-        diagonal(domain, points, points, width),
-    )
-    others = gather(weights) - own * weights, gather(jnp.ones_like(weights)) - own
-    return select(usable, others, (nothing, nothing))
-
-
 def diagonal(domain: Domain, old: Array, new: Array, width: Array) -> Float[Array, " N"]:
     factors = (domain.kernel_along(old[:, k], new[:, k], width, k) for k in range(old.shape[1]))
     return functools.reduce(jnp.multiply, factors)
@@ -88,7 +67,11 @@ def diagonal(domain: Domain, old: Array, new: Array, width: Array) -> Float[Arra
 def stored(domain: Domain, old: Array, new: Array, width: Array) -> Transition:
     kernel = domain.kernel(old, new, width)
     covered = jnp.ones(len(old), bool)
-    return Transition(lambda v: matvec(kernel, v), lambda v: matvec(v, kernel), covered)
+
+    def overlaps() -> Array:
+        return matvec(domain.kernel(old, old, math.sqrt(2) * width), covered.astype(old.dtype))
+
+    return Transition(lambda v: matvec(kernel, v), lambda v: matvec(v, kernel), covered, overlaps)
 
 
 def on_lattice(domain: Domain, old: Array, new: Array, width: Array) -> Transition:
@@ -101,15 +84,18 @@ def on_lattice(domain: Domain, old: Array, new: Array, width: Array) -> Transiti
     side = _side(size, columns)
     centre, spacing = _place(domain, old, width, side)
     offsets = jnp.arange(side, dtype=old.dtype) - (side - 1) / 2
-    blurs = []
-    for k in range(columns):
-        blur = jnp.sqrt(width**2 - spacing[k] ** 2 / 2)
-        blurs.append(width / blur * domain.kernel_among(centre[k], spacing[k] * offsets, blur, k))
+
+    def blurs_for(width: Array) -> list[Array]:
+        rests = jnp.sqrt(width**2 - spacing**2 / 2)
+        return [
+            width / rests[k] * domain.kernel_among(centre[k], spacing[k] * offsets, rests[k], k)
+            for k in range(columns)
+        ]
 
     def cells(points: Array) -> list[Array]:
         return [domain.difference(points[:, k], centre[k], k) / spacing[k] for k in range(columns)]
 
-    def apply(source: Stencil, target: Stencil, vector: Array) -> Array:
+    def apply(blurs: list[Array], source: Stencil, target: Stencil, vector: Array) -> Array:
         field = jnp.zeros(side**columns, vector.dtype).at[source.nodes.reshape(-1)]
         total = field.add((source.values * vector[None]).reshape(-1), mode="promise_in_bounds")
         total = total.reshape((side,) * columns)
@@ -124,11 +110,13 @@ def on_lattice(domain: Domain, old: Array, new: Array, width: Array) -> Transiti
     inner = (side - 2) / 2 - MARGIN * width / spacing
     covered = jnp.stack([jnp.abs(cell) <= inner[k] for k, cell in enumerate(cells(old))]).all(0)
     before, after = _stencil(cells(old), side), _stencil(cells(new), side)
-    gather, spread = (
-        functools.partial(apply, after, before),
-        functools.partial(apply, before, after),
+    blurs, wider = blurs_for(width), blurs_for(math.sqrt(2) * width)
+    return Transition(
+        gather=functools.partial(apply, blurs, after, before),
+        spread=functools.partial(apply, blurs, before, after),
+        covered=covered,
+        overlaps=functools.partial(apply, wider, before, before, covered.astype(old.dtype)),
     )
-    return Transition(gather, spread, covered)
 
 
 def _side(size: int, columns: int) -> int:

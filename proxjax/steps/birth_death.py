@@ -1,151 +1,132 @@
-"""Weights that speed up learning: growth and decay, and then the move.
+"""A sampler that crosses barriers: a particle dies in one place and is born in another.
 
-Growth is a Fisher–Rao proximal step, argmin F(ρ') + KL(ρ' | ρ)/η, which changes the path and keeps
-the optimum (Rotskoff and others 2019; Lu, Lu and Nolen 2019). It is taken implicitly, on the
-energy's linearisation in ρ, since an explicit one diverges on stiff problems.
+Each jump passes a Metropolis–Hastings test, after Lindsey, Weare and Zhang (2022). So the constants
+here set how fast the law is reached, and never which law it is.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from proxjax._internal.meshes import vary, vary_for
-from proxjax.energies.base import Energy
+from proxjax._internal import blocks
+from proxjax._internal.xla import select, squared_norms
+from proxjax.domains import Domain
+from proxjax.energies.base import Energy, Variation
 from proxjax.hyper import Hyper, Solver
-from proxjax.prox.transition import kernel_estimate
+from proxjax.randomness import normal, step_key
 from proxjax.state import State, StepInfo
 from proxjax.steps.contract import compile_step
-from proxjax.steps.parts import advance, move, variation
+from proxjax.steps.field import field_at
+from proxjax.steps.metropolis import adjusted_move, passes, require_gibbs_law, temperature
+from proxjax.steps.parts import advance, variation
 
-GROWTH_STEP = 10  # η, in units of h
-ITERATIONS = 3  # of conjugate gradients
-MAX_GROWTH = 0.5  # of a weight, in one step
-MOMENTUM = 0.9  # of the growth, on a stiff energy
-STIFF = 10  # times the entropy's curvature
-LEAST_NEIGHBOURS = 2  # for a density to be trusted at all; twice as many, for fully
-DIFFUSION_LEAD = 3
-MAX_PACE, PACE_GROWTH = 30, 1.5
-DYING, LEAST_WEIGHT = 0.02, 1e-6  # of the mean weight
-GROUP = 128  # particles, among which one a step may be replaced
+PARTICLES_PER_JUMPER = 8
+CENTRES = 128
+WIDTH = 0.7  # of a centre's Gaussian, over the distance to its nearest fellow, per coordinate
 
 
-class Memory(NamedTuple):
-    """What one step leaves for the next. Paces are logarithms, so that all start at 0."""
+class Mixture(NamedTuple):
+    """The law of a proposed birth: a Gaussian on each of the centres that are `used`."""
 
-    growth: Float[Array, " N"]
-    gradient: Float[Array, "N p"]
-    own_pace: Float[Array, " N"]
-    common_pace: Float[Array, ""]
+    centres: Float[Array, "K p"]
+    widths: Float[Array, " K"]
+    used: Bool[Array, " K"]
 
 
 @compile_step
 def birth_death_step(
     state: State, energy: Energy, hyper: Hyper, solver: Solver | None = None
 ) -> tuple[State, StepInfo]:
-    """Grow the particles of low potential, move them, and replace the dying by the heaviest.
+    """Let some particles jump to where others are; then take `metropolis_step`.
 
-    On a flow it carries mass across barriers, between places where the cloud is dense. On a stiff
-    energy, as a cold network's is, it is an optimiser and no sampler: the law comes out colder than
-    β. In neither case is time `step_size` × `step`.
+    It has that step's stationary law, and finds the masses of modes that no particle could travel
+    between. It does not find a mode that holds no particle, and its steps are not time.
+    `info.extra` has the shares of the proposed `jumps`, and of the moves (`acceptance`), that were
+    accepted. The weights are left alone.
     """
-    blank = Memory(state.weights, state.particles, state.weights, state.mass)._asdict()
-    memory = Memory(**state.extra.get("birth_death", like=blank))
-
-    def at(weights: Array) -> tuple[Array, Array]:
-        risk, potential, _ = variation(state.replace(weights=weights), energy, hyper)
-        return potential, risk
-
-    weights = vary_for(at, vary(state.weights, (state, hyper)))
-    potential, curvature, risk = jax.linearize(at, weights, has_aux=True)
-    growth, stiff = _growth(state, potential, curvature, memory, hyper)
-    weights = jnp.maximum(state.weights * (1 + growth), LEAST_WEIGHT * state.weights.mean())
-    state = state.replace(weights=weights * (state.mass / weights.sum()))
-
-    gradient = variation(state, energy, hyper).gradient
-    memory, pace = _paces(state, gradient, memory._replace(growth=jnp.where(stiff, growth, 0)))
-    paced = stiff & (state.optimizer is None)  # an optimiser sets its own
-    state, _ = move(state, gradient, hyper, pace=jnp.where(paced, pace, 1))
-    state = _replace_the_dying(state.replace(extra={"birth_death": memory._asdict()}))
-    return advance(state), StepInfo(risk, ITERATIONS, skipped=False)
+    interacting = require_gibbs_law(state, energy, hyper).interacting
+    before = variation(state, energy, hyper)
+    state, here, jumps = _jump(state, energy, hyper, before, interacting)
+    state, acceptance, sound = adjusted_move(state, energy, hyper, here)
+    shares = {"jumps": jumps, "acceptance": acceptance}
+    return advance(state), StepInfo(before.value, converged=sound, extra=shares)
 
 
-def _growth(
-    state: State, potential: Array, curvature: Callable[[Array], Array], last: Memory, hyper: Hyper
-) -> tuple[Float[Array, " N"], Bool[Array, ""]]:
-    """Each weight's relative change; and whether the energy's curvature outweighs the entropy's."""
-    law = state.weights / state.mass
-    damping, temperature = 1 / (GROWTH_STEP * hyper.step_size), 1 / hyper.beta
-    nearby, neighbours = kernel_estimate(state.domain, state.particles, law, hyper.noise_variance)
-    resolved = jnp.clip(neighbours / LEAST_NEIGHBOURS - 1, 0, 1)
-    density = nearby + (1 - resolved) * law
-    entropy = temperature * jnp.log(jnp.maximum(density, LEAST_WEIGHT / len(law)))
+def _jump(
+    state: State, energy: Energy, hyper: Hyper, before: Variation, interacting: bool
+) -> tuple[State, Variation, Float[Array, ""]]:
+    """The state after the jumps, its variation, and the share of them that was accepted."""
+    particles, weights, domain = state.particles, state.weights, state.domain
+    jumpers = _spread_out(state, "jumpers", math.ceil(len(weights) / PARTICLES_PER_JUMPER))
+    # A jump is judged by the particles that stay alone, so its way back would be judged alike.
+    stays = jnp.ones(len(weights), bool).at[jumpers].set(False)
+    mixture = _mixture(state, stays, hyper.noise_variance**0.5)
+    staying = jnp.where(stays, weights, 0)
+    staying *= state.mass / jnp.where(staying.any(), staying.sum(), 1)
+    rest = state.replace(weights=staying)
 
-    def centred(values: Array) -> Array:  # so that the mass is kept
-        return values - law @ values
+    old = particles[jumpers]
+    new, inside = _draw(state, mixture, len(jumpers))
+    left, reached = (field_at(rest, energy, hyper, at, jumpers).potential for at in (old, new))
+    log_ratio = _log_density(domain, mixture, old) - _log_density(domain, mixture, new)
+    accepted = inside & passes(state, "jump", log_ratio + (left - reached) / temperature(hyper))
+    new = select(accepted, new, old)
+    jumped = state.replace(particles=particles.at[jumpers].set(new))
+    after, share = variation(jumped, energy, hyper), accepted.mean(dtype=weights.dtype)
+    if not interacting:
+        return jumped, after, share
 
-    residual = direction = centred(damping * MOMENTUM * last.growth - potential - entropy)
-    growth, stiffness = jnp.zeros_like(law), []
-    for _ in range(ITERATIONS):
-        bent, length = centred(curvature(state.weights * direction)), law @ direction**2
-        stiffness.append(_ratio(law @ (direction * bent), length))
-        bent = jnp.where(stiffness[-1] > 0, bent, 0) + (damping + temperature) * direction
-        before = law @ residual**2
-        stride = _ratio(before, law @ (direction * bent))
-        growth, residual = growth + stride * direction, residual - stride * bent
-        direction = residual + _ratio(law @ residual**2, before) * direction
-    # Where entropy matters, growth without a density to hold it back would cool the law.
-    stiff, taking_part = stiffness[0] > STIFF * temperature, resolved * law
-    trusted = resolved * (growth - _ratio(taking_part @ growth, taking_part.sum()))
-    # Nor may it outrun the diffusion within a well, or that estimate's errors would shape the law.
-    force = law @ jnp.mean(last.gradient**2, axis=1)
-    trusted *= _ratio(force, force + DIFFUSION_LEAD * GROWTH_STEP * temperature**2)
-    return jnp.where(stiff, growth, trusted).clip(-MAX_GROWTH, MAX_GROWTH), stiff
-
-
-def _paces(state: State, gradient: Array, memory: Memory) -> tuple[Memory, Float[Array, " N"]]:
-    """How fast each particle's clock runs.
-
-    At 1/Nρ each moves the network as much as under Langevin dynamics, so a heavy one cannot
-    destabilise it, and a light one is free to explore. One whose gradient changes fast is held
-    back, and all are if the cloud's gradient reverses.
-    """
-    law, before = state.weights / state.mass, jnp.sum(memory.gradient**2, axis=1)
-    change = _ratio(jnp.sum((gradient - memory.gradient) ** 2, axis=1), before)
-    slower = jnp.log(jnp.maximum(change, 4)) / 2
-    own = memory.own_pace + jnp.where(change < 1, jnp.log(PACE_GROWTH), -slower)
-    own = own.clip(0, jnp.log(MAX_PACE))
-    kept = _ratio(law @ jnp.sum(gradient * memory.gradient, axis=1), law @ before)
-    overshoot = jnp.log((1 - jnp.minimum(kept, 0)) / 1.4)
-    common = jnp.minimum(memory.common_pace + jnp.where(kept < -0.5, -overshoot, 0.02), 0)
-    pace = jnp.exp(common) * jnp.minimum(1 / (len(law) * law), jnp.exp(own))
-    return Memory(memory.growth, gradient, own, common), pace
-
-
-def _replace_the_dying(state: State) -> State:
-    """In each group, a dying particle becomes a copy of the heaviest, and they share their mass."""
-    weights, size = state.weights, len(state.weights)
-    groups = -(-size // GROUP)
-    members = jnp.arange(-(-size // groups) * groups).reshape(-1, groups)
-    members = jnp.where(members < size, members, members - groups)  # fill the last row
-    light, heavy = (
-        jnp.take_along_axis(members, pick(weights[members], axis=0)[None], axis=0)[0]
-        for pick in (jnp.argmin, jnp.argmax)
+    # A second test, of all the jumps together, for the change of energy that the first did not see.
+    penalty = hyper.weight_decay * (squared_norms(new) - squared_norms(old)) / 2
+    foreseen = weights[jumpers] @ (jnp.where(accepted, reached - left, 0) - penalty)
+    typical_weight = weights @ (weights / state.mass)
+    surprise = (after.value - before.value - foreseen) / typical_weight
+    together = passes(state, "jumps together", -surprise / temperature(hyper))
+    particles, here, share = select(
+        together, (jumped.particles, after, share), (particles, before, 0 * share)
     )
-    heavy = jnp.where(weights[light] < DYING * state.mass / size, heavy, light)
-
-    def copied(leaf: Any) -> Any:
-        return leaf.at[light].set(leaf[heavy]) if leaf.shape[:1] == (size,) else leaf
-
-    parts = {name: getattr(state, name) for name in ("particles", "optimizer_state", "extra")}
-    shared = (weights[light] + weights[heavy]) / 2
-    weights = weights.at[light].set(shared).at[heavy].set(shared)
-    return state.replace(weights=weights, **jax.tree.map(copied, parts))
+    return state.replace(particles=particles), here, share
 
 
-def _ratio(a: Array, b: Array) -> Array:
-    """a / b, or 0 where b is."""
-    usable = b > 1e-18  # its square, in the derivative, is still a normal float32
-    return jnp.where(usable, a / jnp.where(usable, b, 1), 0)
+def _spread_out(state: State, stream: str, count: int) -> Int[Array, " count"]:
+    """Distinct indices at random, one from each stretch of the cloud, which spares a shuffle."""
+    size = len(state.weights)
+    draws = jax.random.randint(step_key(state, stream), (count + 1,), 0, size, jnp.int32)
+    stretch = size // count
+    return (draws[0] + stretch * jnp.arange(count, dtype=jnp.int32) + draws[1:] % stretch) % size
+
+
+def _mixture(state: State, stays: Bool[Array, " N"], fallback: Array) -> Mixture:
+    chosen = _spread_out(state, "centres", min(CENTRES, len(stays)))
+    centres, used = jax.lax.stop_gradient(state.particles)[chosen], stays[chosen]
+    squares = state.domain.squared_distances(centres, centres)
+    nearest = jnp.where(used[None] & (squares > 0), squares, jnp.inf).min(axis=1)
+    widths = WIDTH * jnp.sqrt(nearest / state.domain.dimension(centres.shape[1]))
+    return Mixture(centres, jnp.where(nearest < jnp.inf, widths, fallback), used)
+
+
+def _draw(state: State, mixture: Mixture, count: int) -> tuple[Array, Bool[Array, " count"]]:
+    """Points from the mixture, and whether each may be used."""
+    picks = jax.random.randint(step_key(state, "parents"), (count,), 0, len(mixture.used))
+    centres, widths, used = (part[picks] for part in mixture)
+    noise = state.domain.tangent(centres, normal(step_key(state, "births"), centres))
+    offsets = widths[:, None] * noise
+    points = state.domain.travel(centres, offsets, 1)[0]
+    return points, used & state.domain.is_direct(centres, offsets)
+
+
+def _log_density(domain: Domain, mixture: Mixture, points: Array) -> Float[Array, " M"]:
+    """That of the points which `_draw` lets through, up to a constant."""
+    centres, widths, used = mixture
+    dimension = domain.dimension(centres.shape[1])
+    heights = jnp.where(used, -dimension * jnp.log(widths), -jnp.inf)
+
+    def block(rows: Array) -> Array:
+        squares, log_stretch = domain.paths(rows, centres)
+        terms = heights[None] - squares * (0.5 / widths**2)[None] - log_stretch
+        return jax.nn.logsumexp(terms, axis=1)
+
+    return blocks.map_rows(block, jax.lax.stop_gradient(points), 2 * len(centres))

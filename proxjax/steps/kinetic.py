@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+from proxjax._internal import rounding
 from proxjax.energies.base import Energy
 from proxjax.hyper import Hyper, Solver
 from proxjax.randomness import step_noise
@@ -26,12 +27,18 @@ def kinetic_step(
     risk, _, gradient = variation(state, energy, hyper)
     state, force = precondition(state, gradient)
 
-    kick = jnp.where(state.step == 0, h / 2, h)  # the first has no earlier half to join
+    # An old checkpoint does not say what it owes, and is taken to have had this step size.
+    kick = h / 2 + jnp.where(state.pending_kick < 0, h / 2, state.pending_kick)
     velocity = state.extra.get("velocity", like=state.particles)
     velocity = domain.tangent(state.particles, velocity) - kick * force
+    lost = rounding.lost(state.particles, h / 2 * velocity)
     particles, velocity = domain.travel(state.particles, velocity, h / 2)
     spread = hyper.noise_scale * safe_sqrt(-jnp.expm1(-2 * friction * h) / hyper.beta)
     noise = domain.tangent(particles, step_noise(state))
     velocity = jnp.exp(-friction * h) * velocity + spread * noise
+    lost += rounding.lost(particles, h / 2 * velocity)
     particles, velocity = domain.travel(particles, velocity, h / 2)
-    return advance(state, particles=particles, extra={"velocity": velocity}), StepInfo(risk)
+    rest = domain.tangent(particles, rounding.dithered(particles, lost, state.step))
+    particles, _ = domain.travel(particles, rest, 1)
+    state = advance(state, particles=particles, pending_kick=h / 2, extra={"velocity": velocity})
+    return state, StepInfo(risk)

@@ -18,7 +18,7 @@ from proxjax.prox.update import ProxInfo, prox_update
 from proxjax.state import State, StepInfo
 from proxjax.steps.anchor import can_skip
 from proxjax.steps.contract import compile_step
-from proxjax.steps.parts import advance, move, variation
+from proxjax.steps.parts import advance, keep_mass, move, variation
 
 
 @compile_step
@@ -44,14 +44,16 @@ def paper_step(
     moved, _ = move(state, gradient, hyper)
     old, new = state.particles, moved.particles
 
-    def solve() -> tuple[Array, ProxInfo]:
+    def solve() -> tuple[Array, Array, ProxInfo]:
         clouds = (new, old) if squared else (old, new)
         weights, info = prox_update(state.weights, *clouds, potential, hyper, solver)
-        return weights * (state.mass / weights.sum()), info  # or rounding would drift the mass
+        kept = keep_mass(state, weights)
+        return kept.weights, kept.mass, info
 
     skip, anchor = can_skip(state.anchor, state.step, state.weights, old, new, potential, hyper)
-    weights, info = when(~skip, solve, (state.weights, ProxInfo(jnp.int32(0), jnp.array(True))))
-    return advance(moved, weights=weights, anchor=anchor), StepInfo(risk, *info, skip)
+    unsolved = state.weights, state.mass, ProxInfo(jnp.int32(0), jnp.array(True))
+    weights, mass, info = when(~skip, solve, unsolved)
+    return advance(moved, weights=weights, mass=mass, anchor=anchor), StepInfo(risk, *info, skip)
 
 
 @per_device

@@ -2,29 +2,36 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from proxjax._internal import checks, optimizers
+from proxjax._internal import checks, optimizers, rounding
 from proxjax._internal.jit import jitted
 from proxjax._internal.xla import squared_norms
 from proxjax.domains import Domain
 from proxjax.energies.base import Energy, Variation, evaluate
+from proxjax.energies.field import Field
 from proxjax.hyper import Hyper, for_step
 from proxjax.randomness import energy_key, normal, step_noise
 from proxjax.state import State, require_state
+
+SUM_ROUNDINGS = 16  # by which a sum of the weights may miss the mass
 
 
 @jitted
 def variation(state: State, energy: Energy, hyper: Hyper) -> Variation:
     """The energy's value, and its potential ψ and gradient ∇ψ with the penalty added."""
     require_state(state)
-    particles, decay = state.particles, for_step(hyper, state.particles.dtype).weight_decay
-    value, potential, gradient = evaluate(energy, particles, state.weights, energy_key(state))
-    potential += decay * squared_norms(particles) / 2
-    return Variation(
-        value, potential, state.domain.tangent(particles, gradient + decay * particles)
-    )
+    value, *field = evaluate(energy, state.particles, state.weights, energy_key(state))
+    return Variation(value, *penalised(state, hyper, state.particles, Field(*field)))
+
+
+def penalised(state: State, hyper: Hyper, points: Array, field: Field) -> Field:
+    """The field at these points with the penalty added, and its gradient along the domain."""
+    decay = for_step(hyper, points.dtype).weight_decay
+    gradient = state.domain.tangent(points, field.gradient + decay * points)
+    return Field(field.potential + decay * squared_norms(points) / 2, gradient)
 
 
 def move(
@@ -50,7 +57,7 @@ def _move(state: State, gradient: Array, hyper: Hyper, pace: Any) -> tuple[State
     if pace is not None:
         pace = pace.astype(noise.dtype)[:, None]
         drift, noise = pace * drift, safe_sqrt(pace) * noise
-    drifted, moved = _diffuse(state.domain, state.particles, drift, noise, hyper)
+    drifted, moved = _diffuse(state.domain, state.particles, drift, noise, hyper, state.step)
     return state.replace(particles=moved), drifted
 
 
@@ -61,6 +68,15 @@ def precondition(state: State, gradient: Float[Array, "N p"]) -> tuple[State, Fl
         return state, gradient
     drift, kept = optimizers.update(state.optimizer, gradient, state.optimizer_state, particles)
     return state.replace(optimizer_state=kept), state.domain.tangent(particles, drift)
+
+
+def keep_mass(state: State, weights: Float[Array, " N"]) -> State:
+    """The state with these weights, scaled to the sum that its own have."""
+    total = state.weights.sum()
+    # The recorded mass where the two agree, or rounding would make it drift.
+    slack = SUM_ROUNDINGS * float(jnp.finfo(total.dtype).eps) * total
+    mass = jnp.where(jnp.abs(total - state.mass) <= slack, state.mass, total)
+    return state.replace(weights=weights * (mass / weights.sum()), mass=mass)
 
 
 def advance(state: State, **changes: Any) -> State:
@@ -82,14 +98,17 @@ def euler_maruyama(
 
 @jitted
 def _euler_maruyama(particles: Array, gradient: Array, key: Array, hyper: Hyper) -> Array:
-    return _diffuse(Domain(), particles, gradient, normal(key, particles), hyper)[1]
+    count = jax.random.key_data(key).sum()
+    return _diffuse(Domain(), particles, gradient, normal(key, particles), hyper, count)[1]
 
 
 def _diffuse(
-    domain: Domain, particles: Array, drift: Array, noise: Array, hyper: Hyper
+    domain: Domain, particles: Array, drift: Array, noise: Array, hyper: Hyper, count: Array
 ) -> tuple[Array, Array]:
     hyper = for_step(hyper, particles.dtype)
-    drifted, _ = domain.travel(particles, -drift.astype(particles.dtype), hyper.step_size)
+    shift = -hyper.step_size * drift.astype(particles.dtype)
+    shift = domain.tangent(particles, rounding.dithered(particles, shift, count))
+    drifted, _ = domain.travel(particles, shift, 1)
     spread = hyper.noise_scale * safe_sqrt(2 * hyper.step_size / hyper.beta)
     return drifted, domain.travel(drifted, domain.tangent(drifted, noise), spread)[0]
 

@@ -17,12 +17,13 @@ from proxjax.hyper import Hyper, Solver, for_step
 from proxjax.prox import transition
 from proxjax.prox.update import ProxInfo, prox_update
 from proxjax.state import State, require_state
+from proxjax.steps.parts import keep_mass
 
 LOOK_EVERY, PROBES = 64, 8  # how often a sparse cloud is looked at, and at how many particles
 LEAST_MOVED = 0.02  # of the mass; if less is handed on, the cloud counts as sparse
 MAX_SOLVED = 4096  # particles up to which a narrow ε is used
 LEAST_EPSILON = 0.25  # of the noise's variance; narrower kernels converge slowly, and gain nothing
-LEAST_DENSITY = 1e-12
+LEAST_DENSITY, LEAST_REST = 1e-12, 1e-3  # floors under divisors
 
 
 class Reweighing(NamedTuple):
@@ -59,12 +60,12 @@ def _reweigh(state: State, drifted: Array, hyper: Hyper, solver: Any) -> tuple[S
 
     due = ~state.resolved & (state.step % LOOK_EVERY == 0)
     dense = xla.when_cheap(due, lambda: _looks_dense(state, drifted, width), state.resolved)
-    weights, resolved, report = xla.when_for(size)(
+    weights, mass, resolved, report = xla.when_for(size)(
         noisy & dense,
         lambda: _hand_on(state, drifted.astype(dtype), width, hyper, solver),
-        (state.weights, jnp.array(False), idle()),
+        (state.weights, state.mass, jnp.array(False), idle()),
     )
-    return state.replace(weights=weights, resolved=resolved), report
+    return state.replace(weights=weights, mass=mass, resolved=resolved), report
 
 
 def _enough_neighbours(size: int) -> float:
@@ -76,13 +77,24 @@ def _looks_dense(state: State, drifted: Array, width: Array) -> Bool[Array, ""]:
     size = len(drifted)
     stride = max(size // PROBES, 1)
     chosen = (state.step // LOOK_EVERY + stride * jnp.arange(PROBES, dtype=jnp.int32)) % size
-    kernel = state.domain.kernel(drifted[chosen], state.particles, width)
-    return xla.matvec(kernel, jnp.ones_like(state.weights)).max() > _enough_neighbours(size) + 0.5
+    kernel = state.domain.kernel(drifted[chosen], drifted, math.sqrt(2) * width)
+    overlaps = xla.matvec(kernel, jnp.ones_like(state.weights))
+    return _neighbours(state, overlaps, drifted[chosen], width).max() > _enough_neighbours(size)
+
+
+def _neighbours(state: State, overlaps: Array, drifted: Array, width: Array) -> Array:
+    """How many others a particle can expect within the noise's reach, Σ Q_ij over j ≠ i.
+
+    The count that the noise then gives would not do. It is large just when the draws fell near the
+    particle, so a gate that heeded it would pull mass inward.
+    """
+    own = transition.diagonal(state.domain, drifted, drifted, math.sqrt(2) * width)
+    return (overlaps - own) * 2 ** (-state.domain.dimension(drifted.shape[1]) / 2)
 
 
 def _hand_on(
     state: State, old: Array, width: Array, hyper: Hyper, solver: Solver | None
-) -> tuple[Array, Array, Reweighing]:
+) -> tuple[Array, Array, Array, Reweighing]:
     new, weights, domain = state.particles, state.weights, state.domain
     size = len(new)
     # The solver knows only straight distances.
@@ -91,12 +103,15 @@ def _hand_on(
 
     covered = kernel.covered.astype(new.dtype)
     volumes = covered / jnp.maximum(kernel.spread(covered), LEAST_DENSITY)
-    neighbours = kernel.gather(covered) - transition.diagonal(domain, old, new, width)
+    neighbours = _neighbours(state, kernel.overlaps(), old, width)
     fraction = covered * jnp.clip(neighbours / _enough_neighbours(size) - 1, 0, 1)
+    reached = jnp.where(fraction > 0, kernel.gather(volumes), 1)
+    own = transition.diagonal(domain, old, new, width)
+    fraction *= reached / (reached + _own_surplus(state, own, volumes, neighbours))
     sent = fraction * weights
 
     # At ε = s² the proximal fixed point is reached in one iteration.
-    received = volumes * kernel.spread(sent / jnp.where(fraction > 0, kernel.gather(volumes), 1))
+    received = volumes * kernel.spread(sent / reached)
     info = ProxInfo(jnp.ones((), jnp.int32), jnp.array(True))
     moved = sent.sum()
     if narrow:
@@ -105,10 +120,23 @@ def _hand_on(
             lambda: _solve(jnp.where(moved > 0, sent, 1), old, new, volumes, width, hyper, solver),
             (received, info),
         )
-    updated = (1 - fraction) * weights + received
-    updated *= state.mass / updated.sum()  # or rounding would drift the mass
+    kept = keep_mass(state, jnp.maximum((1 - fraction) * weights + received, 0))
     report = Reweighing(jnp.where(moved > 0, info.iterations, 0), info.converged, moved == 0)
-    return jnp.where(moved == 0, weights, updated), moved > LEAST_MOVED * state.mass, report
+    dense = moved > LEAST_MOVED * kept.mass
+    return jnp.where(moved == 0, weights, kept.weights), kept.mass, dense, report
+
+
+def _own_surplus(state: State, own: Array, volumes: Array, neighbours: Array) -> Array:
+    """What a particle's own offspring gets beyond its share a = Q_ii vol_i, to cancel a bias.
+
+    Shares that are scaled to sum to 1 are a ratio estimate, with a bias of order 1/neighbours. The
+    offspring is a draw from the true law, so it can stand in for that bias. The first term would do
+    so if the other draws were a Poisson sample; the second allows for one draw from each parent.
+    """
+    dimension = state.domain.dimension(state.particles.shape[1])
+    share, expected = own * volumes, jnp.maximum(neighbours, 1) + 2 ** (-dimension / 2)
+    one_each = jnp.cbrt(share * volumes / expected + LEAST_DENSITY) * 3 ** (-dimension / 2)
+    return jnp.maximum(share / jnp.maximum(1 - share, LEAST_REST) - one_each, -share)
 
 
 def _solve(

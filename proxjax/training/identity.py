@@ -28,7 +28,8 @@ from proxjax.trajectory.scan import Job
 PROBE_STEPS = 2
 SAMPLES = 64
 FUNCTIONS_DIFFER = "its neuron, loss, batch size, schedule, optimizer, record or step_fn differs"
-BOOKKEEPING = re.compile(r"/(anchor/\w+|resolved|other_neuron)$")  # it changes no result
+# What follows from the rest of a run, and so does not identify it.
+BOOKKEEPING = re.compile(r"/(anchor/\w+|resolved|pending_kick|other_neuron)$")
 NOT_CODE = re.compile(r'"{3}.*?"{3}|#[^\n]*|\s', re.DOTALL)
 
 
@@ -114,7 +115,9 @@ class Identity:
             same = all(saved[name] == self.marks[name] for name in ("program", "arrays"))
         else:
             same = all(_nested(saved[name], self.marks[name]) for name in ("numbers", "arrays"))
-        return None if same and self._same_probe(arrays) else FUNCTIONS_DIFFER
+        if same and self._same_probe(arrays):
+            return None
+        return FUNCTIONS_DIFFER + saved.get("caveat", "")
 
     def _same_probe(self, arrays: Arrays) -> bool:
         def close(name: str, values: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""Read the checkpoints of earlier releases: format 1, of 0.1.0, and format 2, of 0.2.0."""
+"""Read the checkpoints of earlier releases: formats 1, 2 and 3, of 0.1.0, 0.2.0 and 0.3.0."""
 
 import hashlib
 import re
@@ -24,10 +24,19 @@ FORMAT_1_NAMES = {
     r"/_mass$": "/mass",
     r"/_anchor/": "/anchor/",
 }
-STEP_CHANGED = (
-    "it was made by `step` of release 0.1.0, whose weights were wrong. To go on from its state, "
-    "take `state, _ = proxjax.load(path)`, and train that with another checkpoint"
+GO_ON = (
+    "To go on from its state, take `state, _ = proxjax.load(path)`, and train that with another "
+    "checkpoint"
 )
+STEP_CHANGED = f"it was made by `step` of release 0.1.0, whose weights were wrong. {GO_ON}"
+# By the name of the step, what is known of a run from before release 0.4.0.
+BEFORE_FORMAT_4 = {
+    "birth_death_step": {
+        "obsolete": "it was made by the old `birth_death_step`, which is now two steps: that one "
+        f"samples, and `conic_step` trains networks. {GO_ON}"
+    },
+    "step": {"caveat": f"; or its weights moved, by a rule that release 0.4.0 changed. {GO_ON}"},
+}
 NO_PROGRAM: dict[str, Any] = {"versions": None, "numbers": [], "arrays": []}
 OLD_GAVE_UP = re.compile(r"the proximal solver did not converge in (\d+) iterations")
 
@@ -41,7 +50,23 @@ def upgrade(header: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arr
         ]
     if header["format"] == 2:
         header["run"] |= NO_PROGRAM
-    return header, _renamed(arrays) if header["format"] == 1 else arrays
+    if header["format"] in (2, 3):
+        header["run"] |= BEFORE_FORMAT_4.get(header["run"]["step_fn"], {})
+    arrays = _renamed(arrays) if header["format"] == 1 else arrays
+    return header, _with_new_fields(arrays) if header["format"] <= 3 else arrays
+
+
+def _with_new_fields(old: Arrays) -> Arrays:
+    """Each cloud's mass was fixed. A kinetic run owed a kick of unknown length, marked as -1."""
+    arrays = dict(old)
+    for name, mass in old.items():
+        if found := re.fullmatch(r"((state|start)/(?:layers/\d+/)?)mass", name):
+            cloud, part = found.groups()
+            arrays[f"{cloud}free_mass"] = np.zeros(mass.shape, bool)
+            if part == "state":
+                kinetic = f"{cloud}extra/velocity" in old
+                arrays[f"{cloud}pending_kick"] = np.full_like(mass, -kinetic)
+    return arrays
 
 
 def _renamed(old: Arrays) -> Arrays:

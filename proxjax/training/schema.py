@@ -16,7 +16,7 @@ from proxjax.training import archive, migrations
 from proxjax.training.archive import Arrays, CheckpointError
 from proxjax.trajectory.history import History
 
-FORMAT = 3
+FORMAT = 4
 
 
 def layout(node: Any) -> Any:
@@ -43,6 +43,7 @@ def layout(node: Any) -> Any:
             "weights": node.weights,
             "step": node.step,
             "mass": node.mass,
+            "free_mass": node.free_mass,
             "seed": node.seed,
             "extra": node.extra.entries,
             "domain": walls or jax.tree.leaves(node.domain),
@@ -50,6 +51,7 @@ def layout(node: Any) -> Any:
             "optimizer_arrays": jax.tree.leaves(node.optimizer),
             "resolved": node.resolved,
             "anchor": {"particles": node.anchor.particles, "gap": node.anchor.gap},
+            "pending_kick": node.pending_kick,
             "other_neuron": node.other_neuron,
         }
     return node.checkpoint_layout(layout) if hasattr(node, "checkpoint_layout") else node
@@ -117,7 +119,7 @@ def _plain_state(domain: str | None) -> State:
     any_leaf: Any = 0
     return State(
         **dict.fromkeys(["particles", "weights", "step", "mass", "seed"], any_leaf),
-        **dict.fromkeys(["resolved", "other_neuron"], any_leaf),
+        **dict.fromkeys(["free_mass", "resolved", "pending_kick", "other_neuron"], any_leaf),
         extra=Extra({}),
         domain={"Box": Box(0, 1), "Sphere": Sphere()}.get(domain or "", Domain()),
         optimizer=None,

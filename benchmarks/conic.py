@@ -1,4 +1,4 @@
-"""Steps and time to a given risk: python -m benchmarks.birth_death [FOLDER]
+"""Steps and time to a given risk: python -m benchmarks.conic [FOLDER]
 
 The risk is 1.1 times the least that `langevin_step` holds after 1,500 steps at any step size, or
 0.3% of the targets' variance if that is more. Each method then uses its own best step size.
@@ -63,9 +63,9 @@ def curves(risk: pj.Risk, state: pj.State, step_fn: Any, sizes: np.ndarray) -> n
 
 
 def race_to_a_risk(risk: pj.Risk, state: pj.State, sizes: np.ndarray) -> tuple[float, float, int]:
-    """Langevin's steps over birth–death's: each at its best step size, and both at Langevin's.
+    """Langevin's steps over `conic_step`'s: each at its best step size, and both at Langevin's.
     Then at how many step sizes only the latter diverged. A miss counts as twice the run."""
-    plain, ours = (curves(risk, state, s, sizes) for s in (pj.langevin_step, pj.birth_death_step))
+    plain, ours = (curves(risk, state, s, sizes) for s in (pj.langevin_step, pj.conic_step))
     target = max(1.1 * np.median(plain[:, -100:], axis=1).min(), 0.003 * risk.data.y.var())
     slow, fast = (
         np.where((c <= target).any(axis=1), (c <= target).argmax(axis=1) + 3, 2 * STEPS)
@@ -86,7 +86,7 @@ def rows(folder: Path | None) -> Iterator[list[Any]]:
         plain = np.array([race_to_a_risk(risk, start(risk, seed), PLAIN) for seed in SEEDS])
         adam = [race_to_a_risk(risk, start(risk, seed, ADAM), WITH_ADAM)[0] for seed in SEEDS]
         run = functools.partial(jitted, pj.run, start(risk, 0), risk, hyper, 300, every=300)
-        steps = (run(step_fn=s) for s in (pj.birth_death_step, pj.langevin_step))
+        steps = (run(step_fn=s) for s in (pj.conic_step, pj.langevin_step))
         (best, same), cost = geometric_mean(plain[:, :2]), np.divide(*race(*steps))
         table.append([best, same, cost, best / cost, geometric_mean(adam)])
         failures += (diverged := int(plain[:, 2].sum()))

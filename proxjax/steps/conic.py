@@ -1,0 +1,170 @@
+"""An optimiser for the weights and the particles together: conic descent (Chizat 2022).
+
+Growth is a Fisher–Rao proximal step, argmin F(ρ') + KL(ρ' | ρ)/η. It is taken implicitly, on the
+energy's linearisation in ρ, since an explicit one diverges on stiff problems. The constants here
+set how fast the energy falls.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from proxjax._internal.meshes import vary, vary_for
+from proxjax._internal.xla import squared_norms
+from proxjax.energies.base import Energy, evaluate, treats_alike
+from proxjax.energies.field import tells_apart
+from proxjax.hyper import Hyper, Solver
+from proxjax.randomness import energy_key, normal, step_key
+from proxjax.state import State, StepInfo
+from proxjax.steps.contract import compile_step
+from proxjax.steps.parts import advance, keep_mass, move, safe_sqrt, variation
+
+GROWTH_STEP = 10  # η, in units of h
+ITERATIONS = 3  # of conjugate gradients
+MAX_GROWTH = 0.5  # of a weight, in one step
+MOMENTUM = 0.9  # of the growth
+MAX_PACE, PACE_GROWTH = 30, 1.5  # of a particle's time step, while its gradient is steady
+RECOVERY = 0.02  # of the common time step in each step, after the cloud's gradient has reversed
+DYING = 0.02  # of the mean weight
+GROUP = 128  # particles, among which one a step may be replaced
+
+
+class Memory(NamedTuple):
+    """What one step leaves for the next. Paces are logarithms, so that all start at 0."""
+
+    growth: Float[Array, " N"]
+    gradient: Float[Array, "N p"]
+    own_pace: Float[Array, " N"]
+    common_pace: Float[Array, ""]
+
+
+@compile_step
+def conic_step(
+    state: State, energy: Energy, hyper: Hyper, solver: Solver | None = None
+) -> tuple[State, StepInfo]:
+    """Grow the particles of low potential, move them, and split the heaviest to replace the dying.
+
+    It minimises the energy, and is no sampler: β only sets the noise, and its steps are not time.
+    With `init(..., free_mass=True)` it learns the total mass too. Under an energy that tells
+    particles apart by index, no mass may pass between them, so it leaves the weights alone.
+    """
+    blank = Memory(state.weights, state.particles, state.weights, state.mass)._asdict()
+    memory = Memory(**state.extra.get("conic", like=blank))
+    cloud = state.particles, state.weights, energy_key(state)
+    fixed = jnp.array(False)
+    if not treats_alike(energy):
+        fixed = tells_apart(functools.partial(evaluate, energy), *cloud)
+
+    def at(weights: Array) -> tuple[Array, Array]:
+        risk, potential, _ = variation(state.replace(weights=weights), energy, hyper)
+        return potential, risk
+
+    weights = vary_for(at, vary(state.weights, (state, hyper)))
+    potential, curvature, risk = jax.linearize(at, weights, has_aux=True)
+    growth = jnp.where(fixed, 0, _growth(state, potential, curvature, memory.growth, hyper))
+    state = _grown(state, growth)
+
+    gradient = variation(state, energy, hyper).gradient
+    memory, pace = _paces(state, gradient, memory._replace(growth=growth))
+    paced = state.optimizer is None  # an optimiser sets its own
+    moved, _ = move(state, gradient, hyper, pace=pace if paced else None)
+    strides = safe_sqrt(squared_norms(hyper.step_size * gradient))
+    state = _split_the_heaviest(moved.replace(extra={"conic": memory._asdict()}), strides, fixed)
+    return advance(state), StepInfo(risk, jnp.where(fixed, 0, ITERATIONS), skipped=fixed)
+
+
+def _growth(
+    state: State, potential: Array, curvature: Callable[[Array], Array], last: Array, hyper: Hyper
+) -> Float[Array, " N"]:
+    """Each weight's relative change, by conjugate gradients."""
+    law, damping = state.weights / state.weights.sum(), 1 / (GROWTH_STEP * hyper.step_size)
+
+    def centred(values: Array) -> Array:  # so that the mass is kept
+        return values - jnp.where(state.free_mass, 0, law @ values)
+
+    residual = direction = centred(damping * MOMENTUM * last - potential)
+    growth = jnp.zeros_like(law)
+    for _ in range(ITERATIONS):
+        bent = centred(curvature(state.weights * direction))
+        bent = jnp.where(law @ (direction * bent) > 0, bent, 0) + damping * direction
+        before = law @ residual**2
+        stride = _ratio(before, law @ (direction * bent))
+        growth, residual = growth + stride * direction, residual - stride * bent
+        direction = residual + _ratio(law @ residual**2, before) * direction
+    return growth.clip(-MAX_GROWTH, MAX_GROWTH)
+
+
+def _grown(state: State, growth: Float[Array, " N"]) -> State:
+    # A free mass may tend to 0, and must not get there.
+    least = math.sqrt(jnp.finfo(growth.dtype).tiny)
+    weights = jnp.where(state.weights > least, state.weights * (1 + growth), state.weights)
+    kept = keep_mass(state, weights)
+    return state.replace(
+        weights=jnp.where(state.free_mass, weights, kept.weights),
+        mass=jnp.where(state.free_mass, weights.sum(), kept.mass),
+    )
+
+
+def _paces(state: State, gradient: Array, memory: Memory) -> tuple[Memory, Float[Array, " N"]]:
+    """How fast each particle's clock runs.
+
+    At 1/Nρ each moves the network as much as under Langevin dynamics, so a heavy one cannot
+    destabilise it, and a light one is free to explore. One whose gradient changes by more than its
+    own length is held back, and all are if the cloud's gradient reverses.
+    """
+    law, before = state.weights / state.mass, squared_norms(memory.gradient)
+    change = _ratio(squared_norms(gradient - memory.gradient), before)
+    slower = jnp.log(jnp.maximum(change, 4)) / 2  # by at least half
+    own = memory.own_pace + jnp.where(change < 1, math.log(PACE_GROWTH), -slower)
+    own = own.clip(0, math.log(MAX_PACE))
+    # Along a parabola the gradient keeps 1 - hλ of itself, and at half of it reversed, hλ is 1.5.
+    kept = _ratio(law @ jnp.sum(gradient * memory.gradient, axis=1), law @ before)
+    overshoot = jnp.log((1 - jnp.minimum(kept, 0)) / 1.5)
+    common = jnp.minimum(memory.common_pace + jnp.where(overshoot > 0, -overshoot, RECOVERY), 0)
+    pace = jnp.exp(common) / jnp.maximum(len(law) * law, jnp.exp(-own))
+    return Memory(memory.growth, gradient, own, common), pace
+
+
+def _split_the_heaviest(state: State, strides: Float[Array, " N"], fixed: Bool[Array, ""]) -> State:
+    """In each group, a dying particle becomes a copy of the heaviest, and they share their mass."""
+    weights, size = state.weights, len(state.weights)
+    groups = -(-size // GROUP)
+    members = jnp.arange(-(-size // groups) * groups).reshape(-1, groups)
+    members = jnp.where(members < size, members, members - groups)  # fill the last row
+    light, heavy = (
+        jnp.take_along_axis(members, pick(weights[members], axis=0)[None], axis=0)[0]
+        for pick in (jnp.argmin, jnp.argmax)
+    )
+    dying = (weights[light] < DYING * state.mass / size) & ~fixed
+    heavy = jnp.where(dying, heavy, light)
+
+    def copied(leaf: Any) -> Any:
+        return leaf.at[light].set(leaf[heavy]) if leaf.shape[:1] == (size,) else leaf
+
+    # Without noise, copies at one point would never part. So they step aside in opposite
+    # directions, which leaves the energy as it is to first order: by the parent's stride, or by
+    # enough to outlast rounding.
+    parents = state.particles[heavy]
+    digits = 100 * float(jnp.finfo(parents.dtype).eps) * jnp.abs(parents)
+    aside = normal(step_key(state, "split"), parents) / math.sqrt(parents.shape[1])
+    aside = state.domain.tangent(parents, aside * jnp.maximum(strides[heavy, None], digits))
+    particles = state.particles
+    for index, sign in (light, 1), (heavy, -1):
+        ends = state.domain.travel(parents, aside, sign)[0]
+        particles = particles.at[index].set(jnp.where(dying[:, None], ends, parents))
+
+    shared = (weights[light] + weights[heavy]) / 2
+    weights = weights.at[light].set(shared).at[heavy].set(shared)
+    kept = jax.tree.map(copied, {"optimizer_state": state.optimizer_state, "extra": state.extra})
+    return state.replace(particles=particles, weights=weights, mass=state.mass, **kept)
+
+
+def _ratio(a: Array, b: Array) -> Array:
+    """a / b, or 0 where b is."""
+    usable = b > 1e-18  # its square, in the derivative, is still a normal float32
+    return jnp.where(usable, a / jnp.where(usable, b, 1), 0)

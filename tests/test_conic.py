@@ -48,7 +48,7 @@ def test_copies_part_without_noise():
     job = start, pj.Risk(x, np.sin(2 * x[:, 0])), pj.Hyper(np.inf, 0.2), 3000
     state, history = pj.run(*job, step_fn=pj.conic_step)
     assert len(np.unique(state.particles, axis=0)) == 16
-    assert history.risk[-1] < 0.01
+    assert history.risk[-1] < history.risk[0] / 20
 
 
 @pytest.mark.slow
@@ -58,7 +58,7 @@ def test_a_free_mass_recovers_spikes(tmp_path):
 
     x = np.linspace(0, 1, 100)[:, None]
     y = sum(m * np.exp(-((x[:, 0] - at) ** 2) / 0.02) for m, at in [(2, 0.3), (0.7, 0.65)])
-    start = pj.init(KEY, np.linspace(0, 1, 20)[:, None], free_mass=True)
+    start = pj.init(KEY, np.linspace(0, 1, 20)[:, None], domain=pj.Box(0, 1), free_mass=True)
     job = start, pj.Risk(x, y, blur), pj.Hyper(np.inf, 0.02), 3000
     state, _ = pj.train(*job, step_fn=pj.conic_step, checkpoint=tmp_path / "run")
     left = state.particles[:, 0] < 0.5

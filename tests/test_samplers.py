@@ -65,6 +65,7 @@ def test_birth_death_finds_the_masses_on_a_domain(domain):
         points /= np.linalg.norm(points, axis=1, keepdims=True)
     exact = special.softmax(-np.float64(jax.vmap(V)(points))) @ (np.abs(points[:, 0]) > 0.5)
     start = (centres[np.arange(400) % 2] + 0.05 * normal(400, 3)).clip(-1, 1)
+    start[::4, 0] *= 1 if on_sphere else -1  # between walls, that mode is two
     _, history = pj.run(
         pj.init(KEY, start, domain=domain), pj.Potential(V), pj.Hyper(1, 2e-3), 2000,
         step_fn=pj.birth_death_step, record=lambda s: jnp.mean(jnp.abs(s.particles[:, 0]) > 0.5),

@@ -34,7 +34,7 @@ def modes(rng: Any, p: int, gaps: list, widths: list, masses: list) -> Sample:
 
 
 def product(rng: Any, p: int, law: Any) -> Sample:
-    x = law.rvs((SIZE, p), random_state=rng)
+    x = law.rvs(size=(SIZE, p), random_state=rng)
     return x, law.logpdf(x).sum(axis=1)
 
 
@@ -42,6 +42,11 @@ def thin(rng: Any, p: int) -> Sample:
     x, logs = product(rng, p, stats.norm)
     x[:, 0] /= 1000
     return x @ np.linalg.qr(rng.normal(size=(p, p)))[0], logs + np.log(1000)
+
+
+def turned(rng: Any, p: int, law: Any) -> Sample:
+    x, logs = product(rng, p, law)
+    return x @ np.linalg.qr(rng.normal(size=(p, p)))[0], logs
 
 
 def bent(rng: Any, p: int) -> Sample:
@@ -65,6 +70,10 @@ LAWS: dict[str, Callable[[Any, int], Sample]] = {
     "two modes, of widths 1 and 0.1": lambda *a: modes(*a, [0, 8], [1, 0.1], [0.5, 0.5]),
     "three modes": lambda *a: modes(*a, [0, 10, 20], [1, 1, 1], [0.3, 0.3, 0.4]),
     "Student's, of 3 degrees": student,
+}
+OBLIQUE = {
+    "the cube, turned at random": functools.partial(turned, law=stats.uniform),
+    "Cauchy's, turned at random": functools.partial(turned, law=stats.cauchy),
 }
 
 
@@ -139,7 +148,7 @@ def entropy_rows() -> Iterator[list[Any]]:
     def mean(law: Callable[[Any], Sample]) -> str:
         return f"{np.mean([entropy_error(*law(np.random.default_rng(s))) for s in range(4)]):+.2f}"
 
-    for name, law in LAWS.items():
+    for name, law in (LAWS | OBLIQUE).items():
         yield [name, *(mean(lambda rng, p=p, law=law: law(rng, p)) for p in DIMENSIONS)]
     for beta, decay in (300, 0.1), (3000, 0.01):
         nets = {p: network(p - 2, beta, decay) for p in (4, 8)}

@@ -76,15 +76,16 @@ def spread_starts(particles: np.ndarray) -> pj.State:
 
 
 def bias_rows() -> Iterator[list[Any]]:
-    """The variance of an Ornstein–Uhlenbeck flow, and the mass that crosses a barrier."""
+    """The variance and the tail of an Ornstein–Uhlenbeck flow, and the mass that crosses a barrier."""
 
     def cells(ours: np.ndarray, plain: np.ndarray, exact: float) -> list[str]:
         means = ours.mean(axis=1) / exact - 1
         spreads = (f"{100 * values.std() / exact:.1f}" for values in (ours, plain))
         return [f"{100 * means.mean():+.2f} ± {100 * stats.sem(means):.2f}", *spreads]
 
-    def square(state: pj.State) -> jax.Array:
-        return state.weights @ jnp.mean(state.particles**2, axis=1)
+    def measure(state: pj.State) -> jax.Array:
+        x = state.particles
+        return state.weights @ jnp.stack([(x**2).mean(axis=1), (jnp.abs(x) > 2).mean(axis=1)], 1)
 
     steps, rng = [pj.step, pj.langevin_step], np.random.default_rng(2)
     for (dimension, size, seeds), h in itertools.product(
@@ -93,9 +94,10 @@ def bias_rows() -> Iterator[list[Any]]:
         variance = 1 / (1 - h / 2)
         starts = spread_starts(np.sqrt(variance) * rng.normal(size=(seeds, size, dimension)))
         job = starts, pj.Potential(lambda u: u @ u / 2), pj.Hyper(1, h), round(100 / h)
-        runs = (pj.sweep(*job, step_fn=s, every=round(1 / h), record=square) for s in steps)
-        late = (np.asarray(history.record)[:, 5:] for _, history in runs)
-        yield ["variance", dimension, size, h, *cells(*late, variance)]
+        runs = (pj.sweep(*job, step_fn=s, every=round(1 / h), record=measure) for s in steps)
+        ours, plain = (np.asarray(history.record)[:, 5:].T for _, history in runs)
+        tail = cells(ours[1].T, plain[1].T, 2 * stats.norm.sf(2 / np.sqrt(variance)))[0]
+        yield ["variance", dimension, size, h, *cells(ours[0].T, plain[0].T, variance), tail]
 
     line = np.linspace(-2.5, 2.5, 2001)
     chain = np.exp(-(((line - 0.04 * line * (line**2 - 1))[:, None] - line) ** 2) / (0.04 / 6))
@@ -104,7 +106,7 @@ def bias_rows() -> Iterator[list[Any]]:
     job = spread_starts(-np.ones((512, 300, 1))), well, pj.Hyper(6, 0.01), 4000
     ends = (pj.sweep(*job, step_fn=s, every=4000)[0] for s in steps)
     across = (np.sum(s.weights * (s.particles[..., 0] > 0), axis=1)[:, None] for s in ends)
-    yield ["mass across", 1, 300, 0.01, *cells(*across, law @ (line > 0))]
+    yield ["mass across", 1, 300, 0.01, *cells(*across, law @ (line > 0)), ""]
 
 
 def range_rows() -> Iterator[list[Any]]:
@@ -173,7 +175,19 @@ def density_rows() -> Iterator[list[Any]]:
 
 
 PARTS = {
-    "bias": (["of", "p", "N", "h", "bias, %", "spread, %", "Langevin's spread, %"], bias_rows),
+    "bias": (
+        [
+            "of",
+            "p",
+            "N",
+            "h",
+            "bias, %",
+            "spread, %",
+            "Langevin's spread, %",
+            "bias of the mass past 2, %",
+        ],
+        bias_rows,
+    ),
     "range": (["p", "N", "h = 0.1", "0.01", "0.001", "0.0001"], range_rows),
     "size": (["p", "N", *QUANTITIES], size_rows),
     "time": (["p", "N", "interaction", "gain at equal N", "cost", "gain at equal time"], time_rows),

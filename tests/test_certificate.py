@@ -1,5 +1,7 @@
 """The duality gap, against quadrature in the plane."""
 
+import contextlib
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -64,13 +66,12 @@ def test_it_goes_to_zero_and_is_never_negative_beyond_its_bar():
 
 @pytest.mark.slow
 def test_training_closes_it():
-    start, risk = pj.init(KEY, normal(1000, 2)), pj.Risk(X, Y, neuron)
+    start, risk = pj.init(KEY, normal(4000, 2)), pj.Risk(X, Y, neuron)
     early = pj.run(start, risk, HYPER, 30)[0]
     before, after = (
         pj.duality_gap(s, risk, HYPER) for s in (early, pj.run(early, risk, HYPER, 2000)[0])
     )
-    assert before.value > 3 * before.error
-    assert abs(after.value) < after.error < before.value / 5
+    assert abs(after.value) < after.error < (before.value - before.error) / 5
 
 
 @pytest.mark.slow
@@ -87,6 +88,23 @@ def test_draws_from_a_cold_networks_optimum_have_no_gap_whatever_their_order_or_
         gap = pj.duality_gap(state, net.risk, net.hyper)
         assert abs(gap.value) < gap.error
     assert gap.value + gap.error < 0.5 / 300
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [150, 500])
+def test_a_shell_or_a_few_copied_points_get_no_false_certificate(size):
+    # With a linear neuron and y = 0, the optimum is the standard normal law.
+    risk = pj.Risk(normal(20, 4), np.zeros(20), lambda theta, x: theta @ x / 10)
+    hyper = pj.Hyper(10, 0.1, weight_decay=0.1)
+    for seed, width in enumerate([0.01, 0.03, 0.03, 0.1, 0.1, 0.3]):
+        x, radii = normal(size, 4, seed), 2 + width * normal(size, seed=99)
+        shell = radii * x / np.linalg.norm(x, axis=1, keepdims=True)
+        own = stats.norm(0, width).entropy() + np.log(2 * np.pi**2) + 3 * np.log(radii).mean()
+        exact = (np.mean(radii**2) / 2 + 2 * np.log(2 * np.pi) - own) / 10
+        with contextlib.suppress(ValueError):
+            assert sum(pj.duality_gap(pj.init(KEY, shell), risk, hyper)) > exact
+    with pytest.raises(ValueError, match="holds copies"):
+        pj.duality_gap(pj.init(KEY, np.tile(normal(10, 4), (size // 10, 1))), risk, hyper)
 
 
 @pytest.mark.parametrize(

@@ -52,13 +52,14 @@ def test_copies_part_without_noise():
 
 
 @pytest.mark.slow
-def test_a_free_mass_recovers_spikes(tmp_path):
+@pytest.mark.parametrize("places", [np.linspace(0, 1, 20), np.full(20, 0.5)])
+def test_a_free_mass_recovers_spikes(tmp_path, places):
     def blur(theta, x):
         return jnp.exp(-((x[0] - theta[0]) ** 2) / 0.02)
 
     x = np.linspace(0, 1, 100)[:, None]
     y = sum(m * np.exp(-((x[:, 0] - at) ** 2) / 0.02) for m, at in [(2, 0.3), (0.7, 0.65)])
-    start = pj.init(KEY, np.linspace(0, 1, 20)[:, None], domain=pj.Box(0, 1), free_mass=True)
+    start = pj.init(KEY, places[:, None], domain=pj.Box(0, 1), free_mass=True)
     job = start, pj.Risk(x, y, blur), pj.Hyper(np.inf, 0.02), 3000
     state, _ = pj.train(*job, step_fn=pj.conic_step, checkpoint=tmp_path / "run")
     left = state.particles[:, 0] < 0.5

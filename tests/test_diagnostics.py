@@ -48,7 +48,7 @@ def test_density_is_not_fooled_by_tails_weightless_particles_or_near_copies():
         return np.trapezoid(np.abs(found - law.pdf(line)), line)
 
     assert error(np.r_[x[:999], [[1e5]]]) < 0.1
-    assert error(stats.cauchy.rvs((1000, 1), random_state=0), law=stats.cauchy) < 0.12
+    assert error(stats.cauchy.rvs(size=(1000, 1), random_state=0), law=stats.cauchy) < 0.12
     assert max(error(x, np.arange(6000) % 2 == odd) for odd in (0, 1)) < 0.07
     copies = np.tile(x[:500], (2, 1))
     assert error(copies + 1e-4 * normal(1000, seed=1)) == pytest.approx(error(copies), abs=0.01)

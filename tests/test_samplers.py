@@ -107,6 +107,18 @@ def test_a_stiff_interaction_keeps_its_variance(step_fn):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("step_fn", EXACT)
+def test_a_step_too_long_for_the_interaction_is_reported(step_fn):
+    # The cloud's mean is stable up to h = 2/2.1, and the variance should be 1/(β·decay).
+    risk = pj.Risk(np.ones((2, 1)), np.ones(2), lambda theta, x: theta @ x)
+    grid = pj.grid(beta=100, step_size=[0.1, 0.7, 1, 1.5, 5], weight_decay=0.1)
+    job = pj.init(KEY, 1 + normal(200) / 3), risk, grid, 1000
+    _, history = pj.sweep(*job, step_fn=step_fn, every=100, record=moments)
+    assert history.converged.all(axis=1).tolist() == [True, True, False, False, False]
+    assert history.record[1][:2].mean() == pytest.approx(0.1, rel=0.1)
+
+
+@pytest.mark.slow
 def test_jumps_keep_the_exact_law_of_a_few_interacting_particles():
     # With so short a time step only the jumps move them. The mean has the variance 1/N(1 + 6).
     energy = pj.Potential(bowl, lambda u, v: 6 * u @ v)

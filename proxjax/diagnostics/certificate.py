@@ -24,7 +24,7 @@ from proxjax._internal import blocks, checks
 from proxjax._internal.jit import afresh
 from proxjax._internal.program import is_eager
 from proxjax._internal.xla import select, squared_norms
-from proxjax.diagnostics.entropy import entropy
+from proxjax.diagnostics.entropy import clumping, entropy
 from proxjax.diagnostics.free_energy import effective_sample_size, require_one_cloud
 from proxjax.diagnostics.moments import sample
 from proxjax.domains import Domain
@@ -40,6 +40,8 @@ REPLICAS, TEMPERATURES, SETTLING = 6, 80, 20  # samples of G; and moves for each
 DEVIATIONS = 3  # in the error bar
 LEAST_VARIATION = 0.7  # of a score, times √N, since six samples may agree by chance
 RESAMPLINGS = 100  # of the cloud, to see how far its sampling error can move G
+CLUMPING_NOISE, MAX_CLUMPING = 1.6, 2.5  # its standard error times √N; and how many of those
+NATS_PER_CLUMPING = 5  # that the entropy may be too high by, on sheets that are just short of that
 MAX_DOUBT = 0.5  # nats of bias in the entropy, or of scatter in the sampler
 MAX_MISSED = 5  # nats by which a particle's potential may undercut every sample's
 
@@ -81,21 +83,29 @@ def duality_gap(state: State, energy: Risk, hyper: Hyper) -> DualityGap:
             "particles, lower beta or raise weight_decay"
         )
     divergence, sampled = own.score - samples.score.mean(), min(worth, MAX_SAMPLED)
+    excess, chance = own.clumping - samples.clumping.mean(), CLUMPING_NOISE / math.sqrt(sampled)
+    if excess > MAX_CLUMPING * chance:
+        raise ValueError(
+            "the gap cannot be estimated here: the cloud holds copies, or lies on a sheet that is "
+            "thinner than its particles' spacing, so its entropy is unknown; train for longer"
+        )
     variation = max(np.std(samples.score, ddof=1), LEAST_VARIATION / math.sqrt(sampled))
     variance = variation**2 * (1 + 1 / REPLICAS) + own.variance
     # Away from G the two biases no longer cancel.
     error = DEVIATIONS * math.sqrt(variance) + abs(bias) * min(abs(divergence), 1)
     least = max(math.sqrt(max(divergence, 0)) - math.sqrt(noise.divergence), 0) ** 2
-    low, high = min(least, divergence) - error, divergence + error + noise.risk
+    unseen = NATS_PER_CLUMPING * max(excess - chance, 0)
+    low, high = min(least, divergence) - error, divergence + error + noise.risk + unseen
     unit = float(state.mass / hyper.beta)
     return DualityGap(unit * float(low + high) / 2, unit * float(high - low) / 2)
 
 
 class _Score(NamedTuple):
-    """S for one cloud, and the least βψ in it; for a sample of G also log ∫exp(-βψ)."""
+    """S for one cloud, and its least βψ and its clumping; for a sample of G also log ∫exp(-βψ)."""
 
     score: Any
     lowest: Any
+    clumping: Any
     log_mass: Any = None
     variance: Any = None  # from the spread of βψ that the entropy does not cancel
 
@@ -134,17 +144,19 @@ def _estimate(state: State, risk: Risk, hyper: Hyper) -> tuple[Array, _Score, _S
     def scored(points: Array, weights: Array) -> tuple[_Score, Array]:
         energy = tilt(points)[0] + precision * squared_norms(points) / 2
         spread = weights @ (energy - weights @ energy) ** 2
-        return _Score(weights @ energy - entropy(points, weights, Domain()), energy.min()), spread
+        score = weights @ energy - entropy(points, weights, Domain())
+        lowest = jnp.where(weights > 0, energy, jnp.inf).min()
+        return _Score(score, lowest, clumping(points, weights)), spread
 
     kept, weights = sample(state.weights / state.mass, MAX_SAMPLED)
     particles, keys = state.particles[kept], jax.random.split(step_key(state, "gap"), REPLICAS + 2)
     points, log_mass = lax.map(lambda key: _anneal(key, tilt, precision, particles), keys[2:])
     # With the cloud's weights, so that the entropy errs alike on all.
     clouds = jnp.concatenate([particles[None], points])
-    (scores, lowest, *_), spreads = lax.map(lambda cloud: scored(cloud, weights), clouds)
+    (scores, lowest, clumps, *_), spreads = lax.map(lambda cloud: scored(cloud, weights), clouds)
     # At G the entropy's sampling error cancels that of βψ. Elsewhere a part is left.
     left = jnp.abs(spreads[0] - spreads[1:].mean()) + 2 * jnp.abs(scores[0] - scores[1:].mean())
-    own = _Score(scores[0], lowest[0], variance=left * jnp.sum(weights**2))
+    own = _Score(scores[0], lowest[0], clumps[0], variance=left * jnp.sum(weights**2))
 
     def resampled(key: PRNGKeyArray) -> _Noise:
         draws = state.weights * normal(key, state.weights)
@@ -157,7 +169,7 @@ def _estimate(state: State, risk: Risk, hyper: Hyper) -> tuple[Array, _Score, _S
         return _Noise(moved, hyper.beta / state.mass * jnp.sum(pull * change) / 2)
 
     noise = jax.tree.map(jnp.max, lax.map(resampled, jax.random.split(keys[1], RESAMPLINGS)))
-    samples = _Score(scores[1:], lowest[1:], log_mass)
+    samples = _Score(scores[1:], lowest[1:], clumps[1:], log_mass)
     return _is_convex(keys[0], slope, prediction), own, samples, noise
 
 

@@ -62,12 +62,14 @@ def _estimate(state: State, points: Array) -> Array:
         def block(rows: Array) -> Array:
             kernel = domain.kernel(rows, particles, width)
             if leave_out:  # with its near copies, or they would ask for no bandwidth at all
-                hole = columns * (NEAR_COPY * width.min()) ** 2
-                kernel = jnp.where(domain.squared_distances(rows, particles) <= hole, 0, kernel)
+                kernel = jnp.abs(kernel - domain.kernel(rows, particles, NEAR_COPY * width))
             return matvec(kernel, weights)
 
-        sums = blocks.map_rows(block, at, 2 * size)
-        return jnp.log(sums) - domain.log_kernel_mass(width, columns)
+        log_mass = domain.log_kernel_mass(width, columns)
+        if leave_out:
+            hollow = domain.log_kernel_mass(NEAR_COPY * width, columns)
+            log_mass += jnp.log1p(-jnp.exp(hollow - log_mass))
+        return jnp.log(blocks.map_rows(block, at, 2 * size)) - log_mass
 
     held_out, shares = sample(chart.bulk, min(MAX_HELD_OUT, max(MAX_PAIRS // size, 128)))
     usual = jnp.sum(weights**2) ** (1 / (domain.dimension(columns) + 4))

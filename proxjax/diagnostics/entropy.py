@@ -22,7 +22,8 @@ from proxjax._internal.xla import squared_norms
 from proxjax.diagnostics.moments import bulk, priorities, sample, too_few, whitening
 from proxjax.domains import Domain, Sphere
 
-NEIGHBOURS = 4  # so that a few near copies of a particle do no harm
+# More neighbours have less noise, and fewer see finer structure, which matters in more dimensions.
+MANY_NEIGHBOURS, FEW_NEIGHBOURS, LOW_DIMENSION = 8, 4, 3
 ROUNDS, PROBES = 4, 512  # in which the metric is fitted to the neighbours, and at how many points
 KNOT_EVERY = 8  # particles, along a coordinate, in the map to its normal scores
 MAX_TIED = 0.01  # of the mass, whose coordinate another particle shares, as on a grid
@@ -32,24 +33,40 @@ LEAST_LENGTH, LEAST_SQUARE = 1e-15, 1e-30
 def entropy(particles: Float[Array, "N p"], weights: Float[Array, " N"], domain: Domain) -> Array:
     """-∫ρ log ρ, for weights that sum to 1. Walls do not enter it."""
     limits.require_pairs(len(particles), "the entropy")
-    weights = _evened(_merge_copies(particles, weights))
+    columns, weights = particles.shape[1], _merge_copies(particles, weights)
     gaussian = jax.random.normal(jax.random.key(1), particles.shape, particles.dtype)
-    if isinstance(domain, Sphere):  # thickened by random radii, whose entropy is known
-        points, known = _thickened(particles, weights)
+    # Each particle's part of the entropy that is known: that of the Gaussian sample.
+    known = (squared_norms(gaussian) + columns * math.log(2 * math.pi)) / 2
+    if isinstance(domain, Sphere):  # thickened by random radii, whose entropy is known too
+        points, radial = _thickened(particles)
+        known -= radial
     else:
-        points, known = (
-            domain.offsets(particles, domain.centre(particles, weights)),
-            jnp.zeros_like(weights[0]),
-        )
-    known += weights @ squared_norms(gaussian) / 2 + gaussian.shape[1] * math.log(2 * math.pi) / 2
+        points = domain.offsets(particles, domain.centre(particles, weights))
 
-    clouds = jnp.stack([points, gaussian])
-    scores, log_jacobians, tied = jax.vmap(_normal_scores, (0, None))(clouds, weights)
-    plain, scored = jnp.split(
-        lax.map(lambda cloud: _by_neighbours(cloud, weights), jnp.concatenate([clouds, scores])), 2
-    )
-    own, by_scores = (both[0] - both[1] for both in (plain, scored + log_jacobians))
-    return known + jnp.where(tied[0], own, jnp.minimum(own, by_scores))
+    clouds, even = jnp.stack([points, gaussian]), _evened(weights)
+    scores, log_jacobians, tied = jax.vmap(_normal_scores, (0, None))(clouds, even)
+    found = lax.map(lambda cloud: _by_neighbours(cloud, even), jnp.concatenate([clouds, scores]))
+    own, by_scores = (both[0] - both[1] for both in (found[:2], found[2:] + log_jacobians))
+    estimate = even @ known + jnp.where(tied[0], own, jnp.minimum(own, by_scores))
+
+    # No law has more entropy than the Gaussian of its covariance. That bound is far less noisy in
+    # many dimensions, so it stands unless the neighbours fall short of it by more than their noise.
+    volumes = jax.vmap(lambda cloud: whitening(cloud, weights).log_volume)(clouds)
+    bound = weights @ known + volumes[0] - volumes[1]
+    shortfall, noise = jnp.maximum(bound - estimate, 0), 3**2 * columns / 2 * jnp.sum(even**2)
+    return bound - shortfall**5 / (shortfall**4 + noise**2)
+
+
+def clumping(particles: Float[Array, "N p"], weights: Float[Array, " N"]) -> Array:
+    """The mean log of how much more volume several neighbours take than the nearest does.
+
+    It is about the same for all laws that are smooth at the scale of their particles' spacing. It is
+    higher for copies, and for a sheet that is thinner than that, whose entropy comes out too high.
+    """
+    white = whitening(particles, bulk(particles, weights)).apply(particles)
+    squares = jnp.sum(_neighbours(white, weights, jnp.arange(len(white)))[0] ** 2, axis=2)
+    logs = jnp.log(squares + LEAST_SQUARE)
+    return white.shape[1] / 2 * weights @ (logs.max(axis=1) - logs.min(axis=1))
 
 
 def _merge_copies(particles: Array, weights: Array) -> Array:
@@ -72,12 +89,14 @@ def _evened(weights: Array) -> Array:
     return raised / raised.sum()
 
 
-def _thickened(directions: Array, weights: Array) -> tuple[Array, Array]:
-    """Points in space, Gaussian if the directions are uniform; and what to add to their entropy."""
+def _thickened(directions: Array) -> tuple[Array, Array]:
+    """Points in space, Gaussian if the directions are uniform; and the entropy that each gains."""
     columns = directions.shape[1]
-    squares = squared_norms(jax.random.normal(jax.random.key(2), directions.shape, weights.dtype))
+    squares = squared_norms(
+        jax.random.normal(jax.random.key(2), directions.shape, directions.dtype)
+    )
     log_scale = (columns / 2 - 1) * math.log(2) + math.lgamma(columns / 2)
-    return jnp.sqrt(squares)[:, None] * directions, -(weights @ squares / 2 + log_scale)
+    return jnp.sqrt(squares)[:, None] * directions, squares / 2 + log_scale
 
 
 def _normal_scores(points: Array, weights: Array) -> tuple[Array, Array, Bool[Array, ""]]:
@@ -134,12 +153,13 @@ def _neighbours(
 ) -> tuple[Float[Array, "M k p"], Float[Array, "M k"]]:
     """The steps from each of these rows to its nearest others; and their weights, 0 if none."""
     fixed, indices = lax.stop_gradient(points), jnp.arange(len(points), dtype=rows.dtype)
+    count = MANY_NEIGHBOURS if points.shape[1] <= LOW_DIMENSION else FEW_NEIGHBOURS
 
     def nearest(rows: Array) -> Array:
         others = (rows[:, None] != indices[None]) & (weights > 0)[None]
         squares = jnp.where(others, distances.by_differences(fixed[rows], fixed), jnp.inf)
         # XLA sorts the whole row unless it is in float32.
-        return lax.top_k(-squares.astype(jnp.float32), min(NEIGHBOURS, len(points)))[1]
+        return lax.top_k(-squares.astype(jnp.float32), min(count, len(points)))[1]
 
     near = blocks.map_rows(nearest, rows, 2 * len(points))
     others = near.astype(rows.dtype) != rows[:, None]

@@ -55,7 +55,8 @@ def mean_field(
         # A singular pair is replaced, and not only masked: its derivative would still be NaN.
         singular = same & ~diagonal.smooth
         beside = _beside(theta, diagonal.shrink)
-        in_line = jnp.minimum(gap, diameter - gap) < 2 * (1 - diagonal.shrink) * diameter
+        blur = (1 - diagonal.shrink) * diameter
+        in_line = (gap < blur / 2) | (gap > diameter - 2 * blur)
         scale = jnp.where(in_line, diagonal.shrink, 1)
         partners = jnp.where(singular[None], beside[:, None], scale[None] * columns)
         values, gradients = jax.vmap(jax.value_and_grad(W), (None, 1), (0, 1))(theta, partners)

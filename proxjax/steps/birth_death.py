@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from proxjax._internal import blocks
-from proxjax._internal.xla import select, squared_norms
+from proxjax._internal.xla import select
 from proxjax.domains import Domain
 from proxjax.energies.base import Energy, Variation
 from proxjax.hyper import Hyper, Solver
@@ -20,7 +20,13 @@ from proxjax.randomness import normal, step_key
 from proxjax.state import State, StepInfo
 from proxjax.steps.contract import compile_step
 from proxjax.steps.field import field_at
-from proxjax.steps.metropolis import adjusted_move, passes, require_gibbs_law, temperature
+from proxjax.steps.metropolis import (
+    adjusted_move,
+    passes,
+    require_gibbs_law,
+    temperature,
+    unforeseen,
+)
 from proxjax.steps.parts import advance, variation
 
 PARTICLES_PER_JUMPER = 8
@@ -50,7 +56,7 @@ def birth_death_step(
     interacting = require_gibbs_law(state, energy, hyper).interacting
     before = variation(state, energy, hyper)
     state, here, jumps = _jump(state, energy, hyper, before, interacting)
-    state, acceptance, sound = adjusted_move(state, energy, hyper, here)
+    state, acceptance, sound = adjusted_move(state, energy, hyper, here, interacting)
     shares = {"jumps": jumps, "acceptance": acceptance}
     return advance(state), StepInfo(before.value, converged=sound, extra=shares)
 
@@ -80,10 +86,9 @@ def _jump(
         return jumped, after, share
 
     # A second test, of all the jumps together, for the change of energy that the first did not see.
-    penalty = hyper.weight_decay * (squared_norms(new) - squared_norms(old)) / 2
-    foreseen = weights[jumpers] @ (jnp.where(accepted, reached - left, 0) - penalty)
+    seen = jnp.zeros_like(weights).at[jumpers].set(jnp.where(accepted, reached - left, 0))
     typical_weight = weights @ (weights / state.mass)
-    surprise = (after.value - before.value - foreseen) / typical_weight
+    surprise = unforeseen(state, jumped, hyper, after.value - before.value, seen) / typical_weight
     together = passes(state, "jumps together", -surprise / temperature(hyper))
     particles, here, share = select(
         together, (jumped.particles, after, share), (particles, before, 0 * share)

@@ -19,7 +19,7 @@ from proxjax._internal.xla import squared_norms
 from proxjax.energies.base import Energy, evaluate, treats_alike
 from proxjax.energies.field import tells_apart
 from proxjax.hyper import Hyper, Solver
-from proxjax.randomness import energy_key, normal, step_key
+from proxjax.randomness import energy_key, normal, step_key, step_noise
 from proxjax.state import State, StepInfo
 from proxjax.steps.contract import compile_step
 from proxjax.steps.parts import advance, keep_mass, move, safe_sqrt, variation
@@ -31,6 +31,7 @@ MOMENTUM = 0.9  # of the growth
 MAX_PACE, PACE_GROWTH = 30, 1.5  # of a particle's time step, while its gradient is steady
 RECOVERY = 0.02  # of the common time step in each step, after the cloud's gradient has reversed
 DYING = 0.02  # of the mean weight
+NUDGE = 0.01  # of the first move, at random
 GROUP = 128  # particles, among which one a step may be replaced
 
 
@@ -70,10 +71,12 @@ def conic_step(
     state = _grown(state, growth)
 
     gradient = variation(state, energy, hyper).gradient
+    strides = safe_sqrt(squared_norms(hyper.step_size * gradient))
+    # Particles that start at one point must part too, even without noise.
+    nudge = jnp.where(memory.gradient.any(), 0, NUDGE) * gradient * step_noise(state)
     memory, pace = _paces(state, gradient, memory._replace(growth=growth))
     paced = state.optimizer is None  # an optimiser sets its own
-    moved, _ = move(state, gradient, hyper, pace=pace if paced else None)
-    strides = safe_sqrt(squared_norms(hyper.step_size * gradient))
+    moved, _ = move(state, gradient + nudge, hyper, pace=pace if paced else None)
     state = _split_the_heaviest(moved.replace(extra={"conic": memory._asdict()}), strides, fixed)
     return advance(state), StepInfo(risk, jnp.where(fixed, 0, ITERATIONS), skipped=fixed)
 

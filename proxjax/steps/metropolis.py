@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from proxjax._internal.xla import select, squared_norms
+from proxjax._internal.xla import select, squared_norms, when_cheap
 from proxjax.energies.base import Energy, Variation, evaluate
 from proxjax.energies.field import Dependence, dependence
 from proxjax.hyper import Hyper, Solver
@@ -18,6 +18,8 @@ from proxjax.steps.field import field_at
 from proxjax.steps.parts import advance, variation
 
 MAX_DRIFT = 3  # times the noise's length; from a steep slope a longer move could not be undone
+MAX_STIFFNESS = 1.5  # h times the interaction's curvature along the cloud's move; 2 is unstable
+CHECK_EVERY = 8  # steps, since that takes another evaluation of the energy
 
 
 @compile_step
@@ -27,12 +29,13 @@ def metropolis_step(
     """Propose Langevin's move for each particle, and accept it by Metropolis and Hastings's test.
 
     Without an interaction its stationary law is exp(-βψ) at any step size. With one, each particle
-    is tested in the field of the cloud before the step, which is right as the cloud grows.
+    is tested in the field of the cloud before the step. That is right as the cloud grows, at any
+    step size at which `langevin_step` is stable under the interaction; past it `converged` is false.
     `info.extra["acceptance"]` is the share of the mass that moved. The weights are left alone.
     """
-    require_gibbs_law(state, energy, hyper)
+    interacting = require_gibbs_law(state, energy, hyper).interacting
     here = variation(state, energy, hyper)
-    state, acceptance, sound = adjusted_move(state, energy, hyper, here)
+    state, acceptance, sound = adjusted_move(state, energy, hyper, here, interacting)
     return advance(state), StepInfo(here.value, converged=sound, extra={"acceptance": acceptance})
 
 
@@ -63,8 +66,14 @@ def passes(state: State, stream: str, log_ratio: Array) -> Array:
     return -jax.random.exponential(key, log_ratio.shape, log_ratio.dtype) < log_ratio
 
 
+def unforeseen(before: State, after: State, hyper: Hyper, change: Array, seen: Array) -> Array:
+    """The part of this `change` of energy that each particle's own change of ψ, `seen`, missed."""
+    growth = squared_norms(after.particles) - squared_norms(before.particles)
+    return change - before.weights @ (seen - hyper.weight_decay * growth / 2)
+
+
 def adjusted_move(
-    state: State, energy: Energy, hyper: Hyper, here: Variation
+    state: State, energy: Energy, hyper: Hyper, here: Variation, interacting: bool
 ) -> tuple[State, Float[Array, ""], Bool[Array, ""]]:
     """The moved state, the share of its mass that moved, and whether the test meant anything."""
     (size, columns), domain, spread = state.particles.shape, state.domain, hyper.noise_variance**0.5
@@ -88,5 +97,16 @@ def adjusted_move(
     # A particle with no gradient would stay put for ever, as would a cloud with no field.
     sound = jnp.isfinite(drift(here.gradient)).all() & (spread > 0)
     sound &= jnp.isfinite(there.potential).any()
-    share = jnp.where(accepted, state.weights, 0).sum() / state.weights.sum()
-    return state.replace(particles=select(accepted, points, state.particles)), share, sound
+    moved = state.replace(particles=select(accepted, points, state.particles))
+
+    def stable() -> Array:
+        """No particle's test sees the whole cloud overshoot, and the cap would keep that finite."""
+        change = variation(moved, energy, hyper).value - here.value
+        seen = jnp.where(accepted, there.potential - here.potential, 0)
+        lengths = state.weights @ jnp.where(accepted, squared_norms(arrival), 0)
+        surprise = unforeseen(state, moved, hyper, change, seen)
+        return surprise <= MAX_STIFFNESS * temperature(hyper) * jnp.maximum(lengths, state.mass)
+
+    if interacting:
+        sound &= when_cheap(state.step % CHECK_EVERY == 0, stable, sound)
+    return moved, jnp.where(accepted, state.weights, 0).sum() / state.weights.sum(), sound

@@ -122,7 +122,7 @@ def _explain(
     if finite_risk and finite_particles:
         return "step_fn", (
             f"step_fn failed at step {step}: it reported so, or left a weight that is negative "
-            "or not finite"
+            "or not finite; a lower step_size may help"
         )
     return "diverged", (
         f"the run diverged at step {step}: a value is not finite; "

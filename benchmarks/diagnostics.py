@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy import special, stats
+from scipy import optimize, special, stats
 from sklearn.mixture import GaussianMixture
 
 import proxjax as pj
 from benchmarks.measure import machine, print_table
 
-SIZE, ROWS, DRAWS = 1000, 40, 100_000
+SIZE, ROWS, DRAWS = 1000, 40, 400_000
 DIMENSIONS = [1, 2, 4, 8, 20, 50]
 Sample = tuple[np.ndarray, np.ndarray]  # points, and the law's log-density at each
 
@@ -109,14 +109,18 @@ class Network(NamedTuple):
         return special.softmax(logs - self.log_proposal)
 
     def optimum(self) -> np.ndarray:
-        """Its log-density, by Newton's method on the prediction."""
-        f = np.asarray(pj.predict(self.state, self.risk.data.x), float)
-        for _ in range(20):
-            law = self.masses(self.gibbs(f))
-            spread = np.cov(self.features.T, aweights=law, ddof=0)
-            slope = np.eye(ROWS) + 2 * self.hyper.beta / ROWS * spread
-            f += np.linalg.solve(slope, law @ self.features - f) / 2
-        return self.gibbs(f)
+        """Its log-density, from the prediction that minimises the convex dual."""
+        y, beta = np.asarray(self.risk.data.y, float), self.hyper.beta
+        base = self.gibbs(y) - self.log_proposal
+
+        def dual(miss: np.ndarray) -> tuple[float, np.ndarray]:
+            logs = base - 2 * beta / ROWS * (self.features @ miss)
+            value = ROWS / (2 * beta) * special.logsumexp(logs) + miss @ (y + miss / 2)
+            return value, y + miss - special.softmax(logs) @ self.features
+
+        logs = self.gibbs(y + optimize.minimize(dual, 0 * y, jac=True, tol=1e-8).x)
+        assert np.sum(self.masses(logs) ** 2) < 1e-3, "too few draws count"
+        return logs
 
     def free_energy(self, logs: np.ndarray) -> float:
         law, penalty = self.masses(logs), np.sum(self.points**2, axis=1) / 2
@@ -124,7 +128,7 @@ class Network(NamedTuple):
         return risk + law @ (self.hyper.weight_decay * penalty + logs / self.hyper.beta)
 
     def draw(self, rng: Any, logs: np.ndarray, size: int) -> Sample:
-        chosen = rng.choice(DRAWS, size, p=self.masses(logs))
+        chosen = rng.choice(DRAWS, size, replace=False, p=self.masses(logs))
         return self.points[chosen], logs[chosen]
 
 

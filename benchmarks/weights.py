@@ -76,7 +76,7 @@ def spread_starts(particles: np.ndarray) -> pj.State:
 
 
 def bias_rows() -> Iterator[list[Any]]:
-    """The variance and the tail of an Ornstein–Uhlenbeck flow, and the mass that crosses a barrier."""
+    """An Ornstein–Uhlenbeck flow's variance and tail, and the mass that crosses a barrier."""
 
     def cells(ours: np.ndarray, plain: np.ndarray, exact: float) -> list[str]:
         means = ours.mean(axis=1) / exact - 1

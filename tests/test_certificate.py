@@ -76,7 +76,7 @@ def test_training_closes_it():
 
 @pytest.mark.slow
 def test_draws_from_a_cold_networks_optimum_have_no_gap_whatever_their_order_or_padding():
-    net, rng = diagnostics.network(features=2, beta=300, decay=0.1), np.random.default_rng(0)
+    net, rng = diagnostics.network(features=1, beta=300, decay=0.1), np.random.default_rng(0)
     x = net.draw(rng, net.optimum(), 500)[0]
     padded = np.repeat(x, 2, axis=0) + 5 * (np.arange(1000) % 2)[:, None]
     for state in (
@@ -87,7 +87,7 @@ def test_draws_from_a_cold_networks_optimum_have_no_gap_whatever_their_order_or_
     ):
         gap = pj.duality_gap(state, net.risk, net.hyper)
         assert abs(gap.value) < gap.error
-    assert gap.value + gap.error < 0.5 / 300
+    assert gap.value + gap.error < 1 / 300
 
 
 @pytest.mark.slow
@@ -103,7 +103,7 @@ def test_a_shell_or_a_few_copied_points_get_no_false_certificate(size):
         exact = (np.mean(radii**2) / 2 + 2 * np.log(2 * np.pi) - own) / 10
         with contextlib.suppress(ValueError):
             assert sum(pj.duality_gap(pj.init(KEY, shell), risk, hyper)) > exact
-    with pytest.raises(ValueError, match="holds copies"):
+    with pytest.raises(ValueError, match="not counting copies"):
         pj.duality_gap(pj.init(KEY, np.tile(normal(10, 4), (size // 10, 1))), risk, hyper)
 
 

@@ -78,16 +78,16 @@ def test_von_mises_fisher_on_the_sphere(step_fn):
 
 @pytest.mark.slow
 def test_density_and_free_energy_of_uniform_laws():
-    for domain, particles, volume, edge in [
-        (pj.Periodic(), uniform(1000, 1, -20 * np.pi, 20 * np.pi), 2 * np.pi, [[np.pi], [-9]]),
-        (pj.Box(0, [1, 5]), uniform(1000, 2, 0, [1, 5]), 5, [[0, 2], [0.5, 5]]),
-        (pj.Sphere(), normal(1000, 3), 4 * np.pi, [[0, 0, 1]]),
+    for domain, draws, volume, edge in [
+        (pj.Periodic(), uniform(4000, 1, -20 * np.pi, 20 * np.pi), 2 * np.pi, [[np.pi], [-9]]),
+        (pj.Box(0, [1, 5]), uniform(4000, 2, 0, [1, 5]), 5, [[0, 2], [0.5, 5]]),
+        (pj.Sphere(), normal(4000, 3), 4 * np.pi, [[0, 0, 1]]),
     ]:
-        state = pj.init(KEY, particles, domain=domain)
-        assert pj.free_energy(state, FREE, pj.Hyper(1, 1)) == pytest.approx(
-            -np.log(volume), abs=0.06
-        )
-        np.testing.assert_allclose(pj.density(state, edge), 1 / volume, rtol=0.2)
+        states = [pj.init(KEY, particles, domain=domain) for particles in np.split(draws, 4)]
+        energies = [pj.free_energy(state, FREE, pj.Hyper(1, 1)) for state in states]
+        np.testing.assert_allclose(energies, -np.log(volume), atol=0.06)
+        densities = np.mean([pj.density(state, edge) for state in states], axis=0)
+        np.testing.assert_allclose(densities, 1 / volume, rtol=0.1)
 
 
 @pytest.mark.slow

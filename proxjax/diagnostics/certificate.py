@@ -24,7 +24,7 @@ from proxjax._internal import blocks, checks
 from proxjax._internal.jit import afresh
 from proxjax._internal.program import is_eager
 from proxjax._internal.xla import select, squared_norms
-from proxjax.diagnostics.entropy import clumping, entropy
+from proxjax.diagnostics.entropy import clumping, estimates
 from proxjax.diagnostics.free_energy import effective_sample_size, require_one_cloud
 from proxjax.diagnostics.moments import sample
 from proxjax.domains import Domain
@@ -40,8 +40,8 @@ REPLICAS, TEMPERATURES, SETTLING = 6, 80, 20  # samples of G; and moves for each
 DEVIATIONS = 3  # in the error bar
 LEAST_VARIATION = 0.7  # of a score, times √N, since six samples may agree by chance
 RESAMPLINGS = 100  # of the cloud, to see how far its sampling error can move G
-CLUMPING_NOISE, MAX_CLUMPING = 1.6, 2.5  # its standard error times √N; and how many of those
-NATS_PER_CLUMPING = 5  # that the entropy may be too high by, on sheets that are just short of that
+MAX_CLUMPING = 4  # over that of the samples, times √N; it is about three standard errors
+UNSEEN_SHARE, EDGE_NATS = 0.5, 1.5  # what neighbours may miss: of the divergence; over N^(1/p)
 MAX_DOUBT = 0.5  # nats of bias in the entropy, or of scatter in the sampler
 MAX_MISSED = 5  # nats by which a particle's potential may undercut every sample's
 
@@ -66,11 +66,13 @@ def duality_gap(state: State, energy: Risk, hyper: Hyper) -> DualityGap:
     hyper = for_step(hyper, state.particles.dtype)
     checks.positive("beta", hyper.beta)
     checks.positive("weight_decay", hyper.weight_decay)
+    state = _without_copies(state)
     columns, worth = state.particles.shape[1], float(effective_sample_size(state))
     if columns > MAX_COLUMNS or worth < LEAST_PARTICLES - 0.5:
         raise ValueError(
             f"particles must have at most {MAX_COLUMNS} columns and an effective sample size of "
-            f"{LEAST_PARTICLES} or more, for a reliable gap; got {columns} and {worth:.0f}"
+            f"{LEAST_PARTICLES} or more, not counting copies, for a reliable gap; "
+            f"got {columns} and {worth:.0f}"
         )
     convex, own, samples, noise = jax.device_get(_estimate(state, energy, hyper))
     if not convex:
@@ -83,21 +85,29 @@ def duality_gap(state: State, energy: Risk, hyper: Hyper) -> DualityGap:
             "particles, lower beta or raise weight_decay"
         )
     divergence, sampled = own.score - samples.score.mean(), min(worth, MAX_SAMPLED)
-    excess, chance = own.clumping - samples.clumping.mean(), CLUMPING_NOISE / math.sqrt(sampled)
-    if excess > MAX_CLUMPING * chance:
+    if own.clumping - samples.clumping.mean() > MAX_CLUMPING / math.sqrt(sampled):
         raise ValueError(
-            "the gap cannot be estimated here: the cloud holds copies, or lies on a sheet that is "
-            "thinner than its particles' spacing, so its entropy is unknown; train for longer"
+            "the gap cannot be estimated here: the cloud holds near copies, or lies on a sheet "
+            "that is thinner than its particles' spacing, so its entropy is unknown; train on"
         )
     variation = max(np.std(samples.score, ddof=1), LEAST_VARIATION / math.sqrt(sampled))
     variance = variation**2 * (1 + 1 / REPLICAS) + own.variance
     # Away from G the two biases no longer cancel.
     error = DEVIATIONS * math.sqrt(variance) + abs(bias) * min(abs(divergence), 1)
     least = max(math.sqrt(max(divergence, 0)) - math.sqrt(noise.divergence), 0) ** 2
-    unseen = NATS_PER_CLUMPING * max(excess - chance, 0)
+    # Neighbours see only part of a departure from G, and blur any edge over their own spacing.
+    unseen = UNSEEN_SHARE * max(divergence, 0) + EDGE_NATS * sampled ** (-1 / columns)
     low, high = min(least, divergence) - error, divergence + error + noise.risk + unseen
     unit = float(state.mass / hyper.beta)
     return DualityGap(unit * float(low + high) / 2, unit * float(high - low) / 2)
+
+
+def _without_copies(state: State) -> State:
+    """Equal particles are one draw from the law, so the first of them takes their weight."""
+    particles, weights = jax.device_get((state.particles, state.weights))
+    _, first, group = np.unique(particles, return_index=True, return_inverse=True, axis=0)
+    merged = np.bincount(first[group.ravel()], weights, len(weights))
+    return state.replace(weights=jnp.asarray(merged, weights.dtype))
 
 
 class _Score(NamedTuple):
@@ -144,7 +154,7 @@ def _estimate(state: State, risk: Risk, hyper: Hyper) -> tuple[Array, _Score, _S
     def scored(points: Array, weights: Array) -> tuple[_Score, Array]:
         energy = tilt(points)[0] + precision * squared_norms(points) / 2
         spread = weights @ (energy - weights @ energy) ** 2
-        score = weights @ energy - entropy(points, weights, Domain())
+        score = weights @ energy - estimates(points, weights, Domain())[0]
         lowest = jnp.where(weights > 0, energy, jnp.inf).min()
         return _Score(score, lowest, clumping(points, weights)), spread
 

@@ -32,6 +32,15 @@ LEAST_LENGTH, LEAST_SQUARE = 1e-15, 1e-30
 
 def entropy(particles: Float[Array, "N p"], weights: Float[Array, " N"], domain: Domain) -> Array:
     """-∫ρ log ρ, for weights that sum to 1. Walls do not enter it."""
+    estimate, bound, noise = estimates(particles, weights, domain)
+    # The bound is far less noisy in many dimensions, so only a clear shortfall overrides it.
+    shortfall = jnp.maximum(bound - estimate, 0)
+    return bound - shortfall**5 / (shortfall**4 + (3 * noise) ** 4)
+
+
+def estimates(particles: Array, weights: Array, domain: Domain) -> tuple[Array, Array, Array]:
+    """The entropy by neighbours; that of a Gaussian of the same covariance, which no law exceeds;
+    and about the standard error of the first."""
     limits.require_pairs(len(particles), "the entropy")
     columns, weights = particles.shape[1], _merge_copies(particles, weights)
     gaussian = jax.random.normal(jax.random.key(1), particles.shape, particles.dtype)
@@ -48,20 +57,16 @@ def entropy(particles: Float[Array, "N p"], weights: Float[Array, " N"], domain:
     found = lax.map(lambda cloud: _by_neighbours(cloud, even), jnp.concatenate([clouds, scores]))
     own, by_scores = (both[0] - both[1] for both in (found[:2], found[2:] + log_jacobians))
     estimate = even @ known + jnp.where(tied[0], own, jnp.minimum(own, by_scores))
-
-    # No law has more entropy than the Gaussian of its covariance. That bound is far less noisy in
-    # many dimensions, so it stands unless the neighbours fall short of it by more than their noise.
     volumes = jax.vmap(lambda cloud: whitening(cloud, weights).log_volume)(clouds)
     bound = weights @ known + volumes[0] - volumes[1]
-    shortfall, noise = jnp.maximum(bound - estimate, 0), 3**2 * columns / 2 * jnp.sum(even**2)
-    return bound - shortfall**5 / (shortfall**4 + noise**2)
+    return estimate, bound, jnp.sqrt(columns / 2 * jnp.sum(even**2))
 
 
 def clumping(particles: Float[Array, "N p"], weights: Float[Array, " N"]) -> Array:
     """The mean log of how much more volume several neighbours take than the nearest does.
 
-    It is about the same for all laws that are smooth at the scale of their particles' spacing. It is
-    higher for copies, and for a sheet that is thinner than that, whose entropy comes out too high.
+    It is about the same for all laws that are smooth at the scale of their particles' spacing. It
+    is higher for a sheet that is thinner than that, whose entropy comes out too high.
     """
     white = whitening(particles, bulk(particles, weights)).apply(particles)
     squares = jnp.sum(_neighbours(white, weights, jnp.arange(len(white)))[0] ** 2, axis=2)

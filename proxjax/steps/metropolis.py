@@ -29,8 +29,8 @@ def metropolis_step(
     """Propose Langevin's move for each particle, and accept it by Metropolis and Hastings's test.
 
     Without an interaction its stationary law is exp(-βψ) at any step size. With one, each particle
-    is tested in the field of the cloud before the step. That is right as the cloud grows, at any
-    step size at which `langevin_step` is stable under the interaction; past it `converged` is false.
+    is tested in the field of the cloud before the step. That is right as the cloud grows, if the
+    interaction is not too stiff for the step size; if it is, `converged` is false.
     `info.extra["acceptance"]` is the share of the mass that moved. The weights are left alone.
     """
     interacting = require_gibbs_law(state, energy, hyper).interacting

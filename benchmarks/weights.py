@@ -54,6 +54,12 @@ def draw(law: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> n
     return np.interp(rng.random(shape), np.cumsum(law) - law / 2, LINE)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def observed(step_fn: Any, steps: int, state: pj.State, hyper: pj.Hyper) -> jax.Array:
+    job = state, pj.Potential(two_modes), hyper, steps
+    return pj.run(*job, step_fn=step_fn, every=steps // 40, record=observe)[1].record
+
+
 def errors(step_fn: Any, dimension: int, size: int, h: float, seeds: int) -> np.ndarray:
     """From independent draws of the stationary law."""
     steps, law, misses = min(round(HORIZON / h), MAX_STEPS), stationary(h), []
@@ -61,9 +67,8 @@ def errors(step_fn: Any, dimension: int, size: int, h: float, seeds: int) -> np.
         rng = np.random.default_rng(seed)
         particles = rng.normal(size=(size, dimension))
         particles[:, 0] = draw(law, (size,), rng)
-        job = pj.init(jax.random.key(seed), particles), pj.Potential(two_modes), pj.Hyper(1, h)
-        history = pj.run(*job, steps, step_fn=step_fn, every=steps // 40, record=observe)[1]
-        misses.append(np.asarray(history.record)[20:] - np.asarray(summary(LINE, law))[None])
+        record = observed(step_fn, steps, pj.init(jax.random.key(seed), particles), pj.Hyper(1, h))
+        misses.append(np.asarray(record)[20:] - np.asarray(summary(LINE, law))[None])
     return np.sqrt(np.mean(np.square(misses), axis=(0, 1)))
 
 

@@ -94,10 +94,10 @@ def duality_gap(state: State, energy: Risk, hyper: Hyper) -> DualityGap:
     variance = variation**2 * (1 + 1 / REPLICAS) + own.variance
     # Away from G the two biases no longer cancel.
     error = DEVIATIONS * math.sqrt(variance) + abs(bias) * min(abs(divergence), 1)
-    least = max(math.sqrt(max(divergence, 0)) - math.sqrt(noise.divergence), 0) ** 2
+    least = max(math.sqrt(max(divergence, 0)) - math.sqrt(noise.divergence.max()), 0) ** 2
     # Neighbours see only part of a departure from G, and blur any edge over their own spacing.
     unseen = UNSEEN_SHARE * max(divergence, 0) + EDGE_NATS * sampled ** (-1 / columns)
-    low, high = min(least, divergence) - error, divergence + error + noise.risk + unseen
+    low, high = min(least, divergence) - error, divergence + error + noise.risk.mean() + unseen
     unit = float(state.mass / hyper.beta)
     return DualityGap(unit * float(low + high) / 2, unit * float(high - low) / 2)
 
@@ -121,7 +121,7 @@ class _Score(NamedTuple):
 
 
 class _Noise(NamedTuple):
-    """In nats, the most that resampling the cloud moved G, and that it changed the risk's bound."""
+    """In nats, how far a resampling of the cloud moved G, and the risk beyond first order."""
 
     divergence: Any
     risk: Any
@@ -178,7 +178,7 @@ def _estimate(state: State, risk: Risk, hyper: Hyper) -> tuple[Array, _Score, _S
         moved = jnp.maximum(weights @ shift**2 / 2, jax.nn.logsumexp(-shift, b=weights))
         return _Noise(moved, hyper.beta / state.mass * jnp.sum(pull * change) / 2)
 
-    noise = jax.tree.map(jnp.max, lax.map(resampled, jax.random.split(keys[1], RESAMPLINGS)))
+    noise = lax.map(resampled, jax.random.split(keys[1], RESAMPLINGS))
     samples = _Score(scores[1:], lowest[1:], clumps[1:], log_mass)
     return _is_convex(keys[0], slope, prediction), own, samples, noise
 

@@ -96,7 +96,7 @@ def adjusted_move(
 
     # A particle with no gradient would stay put for ever, as would a cloud with no field.
     sound = jnp.isfinite(drift(here.gradient)).all() & (spread > 0)
-    sound &= jnp.isfinite(there.potential).any()
+    sound &= ~jnp.isnan(there.potential).all()
     moved = state.replace(particles=select(accepted, points, state.particles))
 
     def stable() -> Array:

@@ -24,7 +24,8 @@ from proxjax.domains import Domain, Sphere
 
 # More neighbours have less noise, and fewer see finer structure, which matters in more dimensions.
 MANY_NEIGHBOURS, FEW_NEIGHBOURS, LOW_DIMENSION = 8, 4, 3
-ROUNDS, PROBES = 4, 512  # in which the metric is fitted to the neighbours, and at how many points
+ROUNDS = 4  # in which the metric is fitted to the neighbours
+PROBES_PER_COLUMN, MAX_PROBES = 32, 512  # points at which that is done
 KNOT_EVERY = 8  # particles, along a coordinate, in the map to its normal scores
 MAX_TIED = 0.01  # of the mass, whose coordinate another particle shares, as on a grid
 LEAST_LENGTH, LEAST_SQUARE = 1e-15, 1e-30
@@ -131,7 +132,8 @@ def _by_neighbours(points: Array, weights: Array) -> Array:
     """Kozachenko and Leonenko's estimate, less a constant, with masses in place of counts."""
     size, columns = points.shape
     shape = whitening(lax.stop_gradient(points), bulk(points, weights))
-    probes, probe_weights = sample(lax.stop_gradient(weights), PROBES)
+    count = min(PROBES_PER_COLUMN * columns, MAX_PROBES)
+    probes, probe_weights = sample(lax.stop_gradient(weights), count)
 
     def rounder(_: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         """In a metric in which neighbours lie equally in all directions."""

@@ -48,7 +48,7 @@ def mean_field(
 
     def at(theta: Array, diagonal: Diagonal, mover: Array | None) -> Array:
         gaps = ((columns[k] - theta[k]) ** 2 for k in range(len(theta)))
-        gap, diameter = functools.reduce(jnp.add, gaps), 4 * theta @ theta
+        gap, diameter = functools.reduce(jnp.add, gaps), 4 * jnp.sum(theta**2)
         same = gap == 0
         if mover is not None:
             same |= jnp.arange(len(particles), dtype=mover.dtype) == mover

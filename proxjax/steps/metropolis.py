@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from proxjax._internal.xla import select, squared_norms, when_cheap
+from proxjax._internal.xla import matvec, select, squared_norms, when_cheap
 from proxjax.energies.base import Energy, Variation, evaluate
 from proxjax.energies.field import Dependence, dependence
 from proxjax.hyper import Hyper, Solver
@@ -69,7 +69,7 @@ def passes(state: State, stream: str, log_ratio: Array) -> Array:
 def unforeseen(before: State, after: State, hyper: Hyper, change: Array, seen: Array) -> Array:
     """The part of this `change` of energy that each particle's own change of ψ, `seen`, missed."""
     growth = squared_norms(after.particles) - squared_norms(before.particles)
-    return change - before.weights @ (seen - hyper.weight_decay * growth / 2)
+    return change - matvec(before.weights, seen - hyper.weight_decay * growth / 2)
 
 
 def adjusted_move(

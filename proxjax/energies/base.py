@@ -51,8 +51,8 @@ def evaluate_field(
     """Any energy's field at the points. `movers` are the particles that would go there, if any."""
     arguments = particles, weights, key, points, movers
     # By its own class alone: one derived from it may have changed what a call returns.
-    if "field" in vars(type(energy)):
-        return energy.field(*arguments)  # type: ignore[attr-defined]
+    if "_cloud_field" in vars(type(energy)):
+        return energy._cloud_field(*arguments)  # type: ignore[attr-defined]
     return field_of_function(functools.partial(evaluate, energy), *arguments)
 
 
@@ -60,7 +60,7 @@ def treats_alike(energy: Energy) -> bool:
     """Whether it is known to ignore the particles' order, so that mass may pass between them."""
     if isinstance(energy, Sum):
         return all(treats_alike(term.value) for _, term in energy.terms)
-    return "field" in vars(type(energy))
+    return "_cloud_field" in vars(type(energy))
 
 
 class Summable(eqx.Module):
@@ -106,7 +106,9 @@ class Sum(Summable):
     def __call__(self, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
         return Variation(*self._total(evaluate, particles, weights, key))
 
-    def field(self, particles: Array, weights: Array, key: PRNGKeyArray, *where: Any) -> Field:
+    def _cloud_field(
+        self, particles: Array, weights: Array, key: PRNGKeyArray, *where: Any
+    ) -> Field:
         return Field(*self._total(evaluate_field, particles, weights, key, *where))
 
     def _total(

@@ -56,7 +56,7 @@ class Potential(Summable):
         return Variation(value, *jax.tree.map(jnp.add, own, pairs))
 
     @per_device
-    def field(
+    def _cloud_field(
         self, particles: Array, weights: Array, key: PRNGKeyArray, points: Array, movers: Any
     ) -> Field:
         """For `proxjax.field`."""

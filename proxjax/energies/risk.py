@@ -74,7 +74,7 @@ class Risk(Summable):
         return self.data.total(block, key, network, particles.dtype)
 
     @per_device
-    def field(
+    def _cloud_field(
         self, particles: Array, weights: Array, key: PRNGKeyArray, points: Array, movers: Any
     ) -> Field:
         """For `proxjax.field`."""

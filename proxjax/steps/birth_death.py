@@ -71,7 +71,7 @@ def _jump(
     stays = jnp.ones(len(weights), bool).at[jumpers].set(False)
     mixture = _mixture(state, stays, hyper.noise_variance**0.5)
     staying = jnp.where(stays, weights, 0)
-    staying *= state.mass / jnp.where(staying.any(), staying.sum(), 1)
+    staying *= weights.sum() / jnp.where(staying.any(), staying.sum(), 1)
     rest = state.replace(weights=staying)
 
     old = particles[jumpers]
@@ -87,7 +87,7 @@ def _jump(
 
     # A second test, of all the jumps together, for the change of energy that the first did not see.
     seen = jnp.zeros_like(weights).at[jumpers].set(jnp.where(accepted, reached - left, 0))
-    typical_weight = weights @ (weights / state.mass)
+    typical_weight = weights @ (weights / weights.sum())
     surprise = unforeseen(state, jumped, hyper, after.value - before.value, seen) / typical_weight
     together = passes(state, "jumps together", -surprise / temperature(hyper))
     particles, here, share = select(

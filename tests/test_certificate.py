@@ -107,6 +107,7 @@ def test_a_shell_or_a_few_copied_points_get_no_false_certificate(size):
         pj.duality_gap(pj.init(KEY, np.tile(normal(10, 4), (size // 10, 1))), risk, hyper)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("message", "change"),
     [

@@ -214,7 +214,8 @@ def test_a_diagnostic_reads_the_same_law(reading, name):
         assert found == pytest.approx(plain, abs=0.005 if same_sample else 0.15), law
 
 
-@pytest.mark.parametrize("columns", [2, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [2, 30])
 @pytest.mark.parametrize("reading", READINGS)
 def test_far_walls_change_no_reading(reading, columns):
     turn = np.linalg.qr(normal(columns, columns, seed=1))[0]

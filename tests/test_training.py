@@ -264,6 +264,7 @@ def test_formats_2_and_3_open_whole_and_resume(tmp_path, name):
     chex.assert_trees_all_close(resumed, pj.train(*job, 20, **options), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["2", "3-step", "3-birth-death"])
 def test_formats_2_and_3_open_whole_and_go_on_where_the_step_has_changed(tmp_path, name):
     job, options = (*crowd(), WARM), {"record": pj.effective_sample_size} if name == "2" else {}

@@ -58,7 +58,7 @@ def estimates(particles: Array, weights: Array, domain: Domain) -> tuple[Array, 
     found = lax.map(lambda cloud: _by_neighbours(cloud, even), jnp.concatenate([clouds, scores]))
     own, by_scores = (both[0] - both[1] for both in (found[:2], found[2:] + log_jacobians))
     estimate = even @ known + jnp.where(tied[0], own, jnp.minimum(own, by_scores))
-    volumes = jax.vmap(lambda cloud: whitening(cloud, weights).log_volume)(clouds)
+    volumes = jax.vmap(_log_spread, (0, None))(clouds, weights)
     bound = weights @ known + volumes[0] - volumes[1]
     return estimate, bound, jnp.sqrt(columns / 2 * jnp.sum(even**2))
 
@@ -73,6 +73,12 @@ def clumping(particles: Float[Array, "N p"], weights: Float[Array, " N"]) -> Arr
     squares = jnp.sum(_neighbours(white, weights, jnp.arange(len(white)))[0] ** 2, axis=2)
     logs = jnp.log(squares + LEAST_SQUARE)
     return white.shape[1] / 2 * weights @ (logs.max(axis=1) - logs.min(axis=1))
+
+
+def _log_spread(points: Array, weights: Array) -> Array:
+    """Half the covariance's log-determinant; in two passes, as one rounds a thin direction away."""
+    first = whitening(points, weights)
+    return first.log_volume + whitening(first.apply(points), weights).log_volume
 
 
 def _merge_copies(particles: Array, weights: Array) -> Array:

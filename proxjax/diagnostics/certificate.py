@@ -40,7 +40,8 @@ REPLICAS, TEMPERATURES, SETTLING = 6, 80, 20  # samples of G; and moves for each
 DEVIATIONS = 3  # in the error bar
 LEAST_VARIATION = 0.7  # of a score, times √N, since six samples may agree by chance
 RESAMPLINGS = 100  # of the cloud, to see how far its sampling error can move G
-MAX_CLUMPING = 4  # over that of the samples, times √N; it is about three standard errors
+CLUMPING_BY_CHANCE = 4  # over that of the samples, times √N; it is over two standard errors
+HARMLESS_CLUMPING = 0.12  # a fifth of the least that a thin sheet gives
 UNSEEN_SHARE, EDGE_NATS = 0.5, 1.5  # what neighbours may miss: of the divergence; over N^(1/p)
 MAX_DOUBT = 0.5  # nats of bias in the entropy, or of scatter in the sampler
 MAX_MISSED = 5  # nats by which a particle's potential may undercut every sample's
@@ -85,7 +86,8 @@ def duality_gap(state: State, energy: Risk, hyper: Hyper) -> DualityGap:
             "particles, lower beta or raise weight_decay"
         )
     divergence, sampled = own.score - samples.score.mean(), min(worth, MAX_SAMPLED)
-    if own.clumping - samples.clumping.mean() > MAX_CLUMPING / math.sqrt(sampled):
+    allowed = max(CLUMPING_BY_CHANCE / math.sqrt(sampled), HARMLESS_CLUMPING)
+    if own.clumping - samples.clumping.mean() > allowed:
         raise ValueError(
             "the gap cannot be estimated here: the cloud holds near copies, or lies on a sheet "
             "that is thinner than its particles' spacing, so its entropy is unknown; train on"

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import proxjax as pj
 from benchmarks import against_ott, literal, speed
+from benchmarks.interactions import SPELLINGS, gaussian
 from benchmarks.measure import compile_seconds, jitted, machine, print_table, race
 from benchmarks.scaling import DENSE, SOLVED, flow, problem
 
@@ -27,7 +29,19 @@ JOBS: dict[str, Callable[[], tuple]] = {
     "`paper_step`, solving": lambda: (*problem(1000, 400), SOLVED, pj.paper_step),
     "`step`, 1,000 in the plane": lambda: (*flow(1000, 2), DENSE, pj.step),
     "`step`, 100,000 in the plane": lambda: (*flow(100_000, 2), DENSE, pj.step),
+    "`Potential`, pairs of 2,000": lambda: among(
+        2000, 2, pj.Potential(jnp.sum, SPELLINGS["product"])
+    ),
+    "`Radial`, pairs of 10,000": lambda: among(10_000, 2, pj.Radial(gaussian)),
+    "`Radial`, pairs of 5,000 × 30": lambda: among(5000, 30, pj.Radial(jnp.log)),
+    "`Radial`, 100,000 on a lattice": lambda: among(100_000, 2, pj.Radial(jnp.log, lattice=128)),
+    "`Radial`, 100,000 in batches": lambda: among(100_000, 2, pj.Radial(gaussian, batch_size=16)),
+    "`Internal`, 100,000": lambda: among(100_000, 2, pj.Internal(jnp.square, 0.2)),
 }
+
+
+def among(size: int, dimension: int, energy: Any) -> tuple:
+    return flow(size, dimension)[0], energy, DENSE, pj.langevin_step
 
 
 def check(name: str) -> list[Any]:

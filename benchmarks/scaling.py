@@ -127,7 +127,16 @@ def footprint(job: Callable[[], None]) -> list[str]:
     return [f"{elapsed:.1f}", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f}"]
 
 
-def memory_rows() -> Iterator[list[Any]]:
+def in_fresh_processes(jobs: dict[str, Callable[[], None]]) -> None:
+    # A server forks them, since on Linux a spawned process starts with its parent's peak.
+    context = multiprocessing.get_context("forkserver")
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        rows = ([label, *pool.submit(footprint, job).result()] for label, job in jobs.items())
+        print_table(["in a fresh process", "seconds, compiling included", "peak host GB"], rows)
+
+
+def main() -> None:
+    print_table(["a step with", "size: ms"], plot_times())
     jobs = {
         "1,000,000 particles in two dimensions, ten steps": large_flow,
         "50,000 particles, one `paper_step` with a full solve": many_particles,
@@ -136,15 +145,4 @@ def memory_rows() -> Iterator[list[Any]]:
         "`train`, 1,000,000 steps of 16 particles": functools.partial(long_run, 10**6),
         "`ProxLearnRegressor().fit` on 200,000 × 50": long_table,
     }
-    # A server forks them, since on Linux a spawned process starts with its parent's peak.
-    context = multiprocessing.get_context("forkserver")
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for label, job in jobs.items():
-            yield [label, *pool.submit(footprint, job).result()]
-
-
-def main() -> None:
-    print_table(["a step with", "size: ms"], plot_times())
-    print_table(
-        ["in a fresh process", "seconds, compiling included", "peak host GB"], memory_rows()
-    )
+    in_fresh_processes(jobs)

@@ -7,7 +7,9 @@ from .diagnostics.free_energy import free_energy as free_energy
 from .domains import Box as Box
 from .domains import Periodic as Periodic
 from .domains import Sphere as Sphere
+from .energies.internal import Internal as Internal
 from .energies.potential import Potential as Potential
+from .energies.radial import Radial as Radial
 from .energies.risk import Risk as Risk
 from .hyper import Hyper as Hyper
 from .hyper import Solver as Solver

@@ -37,8 +37,13 @@ class Domain(eqx.Module):
         """Free motion for this long: where it ends, and its velocities there."""
         return points + time * velocities, velocities
 
-    def difference(self, a: Float[Array, "*M"], b: Float[Array, "*M"], axis: int) -> Array:
-        """a - b in one coordinate, the short way round."""
+    def walls(self, points: Float[Array, "N p"]) -> tuple[Array, Array, Bool[Array, " p"]]:
+        """In each coordinate: the bounds, which may be infinite, and whether they are joined."""
+        far = jnp.full(points.shape[1], jnp.inf, points.dtype)
+        return -far, far, jnp.zeros(points.shape[1], bool)
+
+    def difference(self, a: Float[Array, "*M"], b: Float[Array, "*M"], axis: Any) -> Array:
+        """a - b in one coordinate or a slice of them, the short way round."""
         return a - b
 
     def centre(self, points: Float[Array, "N p"], weights: Float[Array, " N"]) -> Array:
@@ -145,7 +150,10 @@ class Box(Domain):
         ends = folded + jax.lax.stop_gradient(folded.clip(self.low[None], self.high[None]) - folded)
         return ends, jnp.where(under | over, -velocities, velocities)
 
-    def difference(self, a: Array, b: Array, axis: int) -> Array:
+    def walls(self, points: Array) -> tuple[Array, Array, Array]:
+        return self.low, self.high, self.periodic
+
+    def difference(self, a: Array, b: Array, axis: Any) -> Array:
         return _wrapped(a - b, self._bounds()[3][axis], self.periodic[axis])
 
     def centre(self, points: Array, weights: Array) -> Array:

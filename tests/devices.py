@@ -17,6 +17,7 @@ import proxjax as pj
 from proxjax import deep
 from proxjax._internal import blocks
 from proxjax._internal.hosts import digest, to_host
+from proxjax.energies import radial_pairs
 
 if sys.argv[1] == "two_processes":  # before the first array is made
     address = f"127.0.0.1:{sys.argv[2]}"
@@ -27,7 +28,7 @@ if sys.argv[1] == "two_processes":  # before the first array is made
 else:
     jax.config.update("jax_num_cpu_devices", 4)
 
-from helpers import HYPER, KEY, WARM, assert_identical, crowd, lane, problem  # noqa: E402
+from helpers import HYPER, KEY, WARM, assert_identical, crowd, lane, normal, problem  # noqa: E402
 
 PARTICLES, WEIGHTS, X, Y = problem(rows=44)
 GRID = pj.grid(beta=[10, 20, 30, 40, 50], step_size=0.05, weight_decay=0.01)
@@ -143,6 +144,37 @@ def manual_axes():
         mesh=mesh, in_specs=own, out_specs=PartitionSpec(),
     )  # fmt: skip
     assert_close(jax.jit(mapped)(X), trained(lambda whole: whole, X))
+
+
+def interactions():
+    """With sharded particles, on both kinds of mesh; and each device's own, in `jax.shard_map`."""
+    radial_pairs.CPU_TILE = 32
+    x = np.float32(np.r_[normal(79, 2), [[40, 0]]])
+    auto, explicit = Mesh(jax.devices(), "d"), jax.make_mesh((4,), ("d",))
+
+    def moved(make, strength, x):
+        state, info = pj.langevin_step(pj.init(KEY, x), make(strength), WARM)
+        return state.particles, info.risk
+
+    for make, particles in [
+        (lambda a: pj.Radial(lambda r: a * jnp.log(r)), x),
+        (lambda a: pj.Radial(lambda r: a * jnp.log(r)), np.tile(x, 4)),
+        (lambda a: pj.Radial(lambda r: a * jnp.exp(-r * r), lattice=64), x),
+        (lambda a: pj.Radial(lambda r: a * r, batch_size=4), x),
+        (lambda a: pj.Potential(lambda u: 0.0, lambda u, v: a * jnp.sin(u @ v)), x),
+        (lambda a: pj.Internal(lambda density: a * density**2, 0.5, lattice=64), x),
+    ]:
+        expected = moved(make, 2.0, particles)
+        assert np.isfinite(expected[1])
+        for mesh in auto, explicit:
+            assert_close(moved(make, 2.0, shard(particles, mesh)), expected)
+
+        def own(strengths, make=make, particles=particles):
+            return jax.tree.map(lambda a: a[None], moved(make, strengths[0], particles))
+
+        by_device = PartitionSpec("d")
+        mapped = jax.shard_map(own, mesh=auto, in_specs=by_device, out_specs=by_device)
+        assert_close(lane(jax.jit(mapped)(jnp.arange(4.0)), 2), expected)
 
 
 def two_processes(port, index, folder):

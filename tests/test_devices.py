@@ -32,6 +32,11 @@ def test_inside_a_users_shard_map():
 
 
 @pytest.mark.slow
+def test_interactions_on_several_devices():
+    finish(launch("interactions"))
+
+
+@pytest.mark.slow
 def test_two_processes_with_a_checkpoint(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

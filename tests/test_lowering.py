@@ -3,6 +3,7 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import HYPER, KEY, bowl, setup
@@ -78,6 +79,24 @@ def waits(program):
 )
 def test_waits_for_the_host(step_fn, job, expected):
     assert waits(lowered(pj.run, job(), HYPER, step_fn)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("energy", "dimension"),
+    [
+        (pj.Radial(jnp.log), 2),
+        (pj.Radial(jnp.log), 20),
+        (pj.Radial(jnp.log, lattice=64), 2),
+        (pj.Radial(jnp.log, batch_size=8), 20),
+        (pj.Potential(bowl, jnp.dot), 20),
+        (pj.Potential(bowl, jnp.dot, batch_size=8), 20),
+        (pj.Internal(jnp.square, 0.1), 2),
+    ],
+)
+def test_no_interaction_waits_for_the_host(energy, dimension):
+    job = flow(20_000, dimension)[0], energy
+    assert waits(lowered(pj.run, job, HYPER, pj.langevin_step)) == (0, 0)
 
 
 def test_a_remainder_adds_no_wait():

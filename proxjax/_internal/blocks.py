@@ -73,10 +73,18 @@ def sum_rows(
 
 def map_rows(function: Callable[[Any], Array], rows: PyTree, width: int) -> Array:
     """Concatenate `function(block)`, which gives one result a row."""
+    return _map(function, rows, lambda total: block_rows(total, width))
 
+
+def map_blocks(function: Callable[[Any], Array], rows: PyTree, most: int) -> Array:
+    """`map_rows`, in blocks of this many rows."""
+    return _map(function, rows, lambda total: min(total, most))
+
+
+def _map(function: Callable[[Any], Array], rows: PyTree, size_for: Callable[[int], int]) -> Array:
     def shard(rows: PyTree) -> Array:
         total = length(rows)
-        size = block_rows(total, width)
+        size = size_for(total)
         if size == total:
             return function(rows)
 

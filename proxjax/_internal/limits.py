@@ -31,13 +31,18 @@ def require_memory(needs: dict[str, int], on_host: bool = False) -> None:
         )
 
 
-def require_pairs(particles: int, user: str) -> None:
+def require_pairs(particles: int, user: str, remedy: str = "") -> None:
     most = MAX_PAIRED_ON_CPU if on_cpu() else MAX_PAIRED
     if particles > most:
         raise ValueError(
             f"particles must number at most {most:,} for {user}, which visits every pair; "
-            f"got {particles:,}"
+            f"got {particles:,}{remedy}"
         )
+
+
+def require_interaction(particles: int, points: int) -> None:
+    remedy = "; give it a batch_size, or in up to three dimensions use Radial with a lattice"
+    require_pairs(round((particles * points) ** 0.5), "an interaction", remedy)
 
 
 def memory(on_host: bool) -> float:

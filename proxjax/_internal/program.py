@@ -89,6 +89,11 @@ def largest_array(program: Program) -> int:
     return max((math.prod(getattr(v.aval, "shape", ())) for v in results), default=0)
 
 
+def count_primitive(program: Program, name: str) -> int:
+    """How many of its equations are of this kind."""
+    return sum(e.primitive.name == name for jaxpr in _within(program.jaxpr) for e in jaxpr.eqns)
+
+
 def inputs_used(program: Program) -> list[bool]:
     """For each constant and argument, whether the result depends on it."""
     return dce_jaxpr(program.jaxpr, True)[1]

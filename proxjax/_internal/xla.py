@@ -74,7 +74,7 @@ def when_for(particles: int) -> Callable[..., Any]:
     return when_cheap if particles <= MAX_CHEAP else when
 
 
-def unfused(compute: Callable[[], Array]) -> Array:
+def unfused(compute: Callable[[], T]) -> T:
     """`compute()`, stored before it is used.
 
     XLA on a CPU does not vectorise a fused loop that pads or transposes, which can make it five
@@ -82,9 +82,9 @@ def unfused(compute: Callable[[], Array]) -> Array:
     """
     program = trace(compute)
 
-    def stored() -> Array:
+    def stored() -> T:
         always = lax.optimization_barrier(True)
-        return lax.cond(always, program, lambda: zeros(program.outputs))
+        return lax.cond(always, program, lambda: jax.tree.map(zeros, program.outputs))
 
     return by_backend(cpu=stored, accelerator=program)
 
@@ -95,6 +95,12 @@ def hidden(value: T) -> T:
     if len({jax.typeof(leaf).manual_axis_type for leaf in jax.tree.leaves(value)}) > 1:
         return jax.tree.map(lax.optimization_barrier, value)
     return lax.optimization_barrier(value)
+
+
+def largest(scores: Float[Array, " N"], count: int) -> Array:
+    """The indices of the highest scores, or of all if there are no more than `count`."""
+    # Hidden, since a CPU sorts the whole array if the selection is merged with a later slice.
+    return hidden(lax.top_k(lax.stop_gradient(scores), min(count, len(scores))))[1]
 
 
 @jax.jit

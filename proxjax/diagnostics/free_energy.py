@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 from proxjax._internal.jit import afresh
 from proxjax._internal.xla import squared_norms
 from proxjax.diagnostics.entropy import entropy
-from proxjax.energies.base import Energy, evaluate
+from proxjax.energies.base import Energy, evaluate, within
 from proxjax.hyper import Hyper, for_step
 from proxjax.randomness import energy_key
 from proxjax.state import State, require_state
@@ -37,7 +37,8 @@ def require_one_cloud(state: State) -> None:
 def _free_energy(state: State, energy: Energy, hyper: Hyper) -> Array:
     particles, weights, mass = state.particles, state.weights, state.weights.sum()
     hyper = for_step(hyper, particles.dtype)
-    value = evaluate(energy, particles, weights, energy_key(state)).value
+    with within(state.domain):
+        value = evaluate(energy, particles, weights, energy_key(state)).value
     penalty = hyper.weight_decay * weights @ squared_norms(particles) / 2
     disorder = entropy(particles, weights / mass, state.domain) - jnp.log(mass)
     return value + penalty - mass * disorder / hyper.beta

@@ -1,9 +1,11 @@
 """What an energy returns, and sums and multiples of energies."""
 
+import contextlib
+import contextvars
 import functools
 import numbers
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import chex
 import equinox as eqx
@@ -13,6 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from proxjax._internal import checks
 from proxjax._internal.functions import Function
+from proxjax.domains import Domain
 from proxjax.energies.field import Field, field_of_function
 
 
@@ -24,7 +27,10 @@ class Variation(NamedTuple):
     gradient: Float[Array, "N p"]
 
 
+T = TypeVar("T")
 Energy = Callable[[Array, Array, Any], Any]
+
+current_domain = contextvars.ContextVar("domain", default=Domain())  # noqa: B039
 
 
 def evaluate(energy: Energy, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
@@ -50,8 +56,7 @@ def evaluate_field(
 ) -> Field:
     """Any energy's field at the points. `movers` are the particles that would go there, if any."""
     arguments = particles, weights, key, points, movers
-    # By its own class alone: one derived from it may have changed what a call returns.
-    if "_cloud_field" in vars(type(energy)):
+    if _has_own_field(energy):
         return energy._cloud_field(*arguments)  # type: ignore[attr-defined]
     return field_of_function(functools.partial(evaluate, energy), *arguments)
 
@@ -60,7 +65,33 @@ def treats_alike(energy: Energy) -> bool:
     """Whether it is known to ignore the particles' order, so that mass may pass between them."""
     if isinstance(energy, Sum):
         return all(treats_alike(term.value) for _, term in energy.terms)
+    return _has_own_field(energy)
+
+
+def _has_own_field(energy: Energy) -> bool:
+    # By its own class alone: one derived from it may have changed what a call returns.
     return "_cloud_field" in vars(type(energy))
+
+
+@contextlib.contextmanager
+def within(domain: Domain) -> Iterator[None]:
+    """Tell the energies that are called here where their particles live.
+
+    It is no argument of theirs, so that it also reaches one that a plain function hides.
+    """
+    token = current_domain.set(domain)
+    try:
+        yield
+    finally:
+        current_domain.reset(token)
+
+
+def scalar(name: str, function: Callable[..., Array], *arguments: Array) -> Array:
+    """The one number that a user's function must return, in the dtype of its arguments."""
+    value = jnp.asarray(function(*arguments), arguments[0].dtype)
+    if value.size != 1:
+        raise ValueError(f"{name} must return one number, got shape {value.shape}")
+    return value.reshape(())
 
 
 class Summable(eqx.Module):
@@ -96,6 +127,19 @@ class Summable(eqx.Module):
 
     def __sub__(self, other: Any) -> "Summable":
         return self + -Sum(_terms(other)) if callable(other) else NotImplemented
+
+
+class OnLattice(Summable):
+    """An energy that may use a lattice, and reports one that is too coarse by `unless_coarse`."""
+
+    @property
+    def has_lattice(self) -> bool:
+        return True
+
+
+def unless_coarse(fine: Any, result: T) -> T:
+    """The result, or else NaN, which no sum of energies or plain function around them can hide."""
+    return jax.tree.map(lambda part: jnp.where(fine, part, jnp.nan), result)
 
 
 class Sum(Summable):

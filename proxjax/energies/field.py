@@ -24,6 +24,11 @@ class Field(NamedTuple):
     potential: Float[Array, " M"]
     gradient: Float[Array, "M p"]
 
+    @classmethod
+    def of(cls, sums: Float[Array, "M 1+p"]) -> "Field":
+        """From one table of both."""
+        return cls(sums[:, 0], sums[:, 1:])
+
 
 class Dependence(NamedTuple):
     """Whether ψ depends on the weights, as under an interaction; and on the key."""

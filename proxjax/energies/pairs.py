@@ -1,19 +1,27 @@
-"""The field of an interaction W, summed over pairs, where W may be singular at θ = θ'."""
+"""The field of any interaction W, which may be singular at θ = θ': from all pairs, or a few."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from proxjax._internal import blocks, limits
-from proxjax._internal.xla import unfused
+from proxjax._internal.meshes import vary, zeros
+from proxjax._internal.program import count_primitive, trace
+from proxjax._internal.xla import by_backend, matvec, unfused
 from proxjax.energies.field import Field
 
 ROUNDINGS = 8  # that may lie between 1 and the product of a unit vector with itself
+LOOP_ROWS = 64  # in a block of points that meets one partner at a time
+MAX_PICKS = (
+    8  # of single coordinates; in the loop, each one's derivative costs a pass over them all
+)
+
+Interaction = Callable[[Array, Array], Array]
 
 
 class Diagonal(NamedTuple):
@@ -22,8 +30,8 @@ class Diagonal(NamedTuple):
     Attributes:
         smooth: whether it has two derivatives there.
         value: its limit there, or 0 if that is infinite.
-        shrink: a factor for partners within rounding of θ or -θ. It is just under 1 if W ends
-            there, as arccos(u·v) does on the sphere, so that rounding takes no pair past that end.
+        shrink: a factor for θ. It is just under 1 if W ends there, as arccos(u·v) does on the
+            sphere, so that rounding takes no pair past that end.
     """
 
     smooth: Bool[Array, ""]
@@ -31,8 +39,20 @@ class Diagonal(NamedTuple):
     shrink: Float[Array, ""]
 
 
-def mean_field(
-    W: Callable[[Array, Array], Array],
+class Target(NamedTuple):
+    """A point that feels the field; a partner to stand in for a singular one; and its mover."""
+
+    theta: Float[Array, " p"]
+    stand_in: Float[Array, " p"]
+    diagonal: Diagonal
+    mover: Int[Array, ""] | None
+
+
+COORDINATES_FIRST = Target(1, 1, 0, 0)  # type: ignore[arg-type]
+
+
+def of_all(
+    W: Interaction,
     particles: Float[Array, "N p"],
     weights: Float[Array, " N"],
     points: Float[Array, "M p"],
@@ -43,31 +63,131 @@ def mean_field(
     Where W is singular, a point feels no force from particles at that same point; nor from its
     mover, which would no longer be where it was.
     """
-    limits.require_pairs(round((len(particles) * len(points)) ** 0.5), "an interaction")
-    columns = unfused(lambda: particles.T)  # the long axis last, or a CPU will not vectorise
-
-    def at(theta: Array, diagonal: Diagonal, mover: Array | None) -> Array:
-        gaps = ((columns[k] - theta[k]) ** 2 for k in range(len(theta)))
-        gap, diameter = functools.reduce(jnp.add, gaps), 4 * jnp.sum(theta**2)
-        same = gap == 0
-        if mover is not None:
-            same |= jnp.arange(len(particles), dtype=mover.dtype) == mover
-        # A singular pair is replaced, and not only masked: its derivative would still be NaN.
-        singular = same & ~diagonal.smooth
-        beside = _beside(theta, diagonal.shrink)
-        blur = (1 - diagonal.shrink) * diameter
-        in_line = (gap < blur / 2) | (gap > diameter - 2 * blur)
-        scale = jnp.where(in_line, diagonal.shrink, 1)
-        partners = jnp.where(singular[None], beside[:, None], scale[None] * columns)
-        values, gradients = jax.vmap(jax.value_and_grad(W), (None, 1), (0, 1))(theta, partners)
-        terms = jnp.where(singular, diagonal.value, values), jnp.where(singular[None], 0, gradients)
-        return jnp.matmul(jnp.concatenate([terms[0][None], terms[1]]), weights, precision="highest")
-
+    limits.require_interaction(len(particles), len(points))
     # A mover keeps the energy that it has with itself, since it feels no force from that.
-    homes = lax.stop_gradient(points if movers is None else particles[movers])
-    rows = points, jax.vmap(functools.partial(_on_diagonal, W))(homes), movers
-    sums = blocks.map_rows(lambda block: jax.vmap(at)(*block), rows, particles.size)
-    return Field(sums[:, 0], sums[:, 1:])
+    targets = _targets(
+        points, diagonals(W, points if movers is None else particles[movers]), movers
+    )
+    indices = jnp.arange(len(particles), dtype=jnp.int32)
+
+    def in_a_loop() -> Array:
+        def block(targets: Target) -> Array:
+            return _accumulate(W, targets, lambda each: each, (particles, weights, indices), None)
+
+        return blocks.map_blocks(block, targets, LOOP_ROWS)
+
+    def in_tables() -> Array:
+        columns = unfused(lambda: particles.T)  # the long axis last, or a CPU will not vectorise
+
+        def at(target: Target) -> Array:
+            def total(theta: Array) -> Array:
+                each = jax.vmap(functools.partial(_term, W, theta, target), (1, 0))
+                return matvec(each(columns, indices), weights)
+
+            value, gradient = jax.value_and_grad(total)(target.diagonal.shrink * target.theta)
+            return jnp.concatenate([value[None], gradient])
+
+        return blocks.map_rows(jax.vmap(at), targets, particles.size)
+
+    if count_primitive(trace(jax.grad(W), points[0], points[0]), "pad") > MAX_PICKS:
+        return Field.of(in_tables())
+    return Field.of(by_backend(cpu=in_a_loop, accelerator=in_tables))
+
+
+def of_a_batch(
+    W: Interaction,
+    diagonal: Diagonal,
+    particles: Float[Array, "N p"],
+    weights: Float[Array, " N"],
+    points: Float[Array, "M p"],
+    key: PRNGKeyArray,
+    size: int,
+) -> Field:
+    """An estimate of that field with no bias, from `size` partners a point (Jin, Li and Liu 2020).
+
+    The partners are drawn in proportion to their weights. Point i meets draws i to i + size - 1.
+    """
+    drawn = _draw(key, lax.stop_gradient(weights), len(points) + size - 1)
+    columns, chances = unfused(lambda: particles[drawn].T), lax.stop_gradient(weights)
+    # The same number for all; but this way it has the derivative in each partner's own weight.
+    shares = weights[drawn] / chances[drawn] * (chances.sum() / size)
+
+    def block(rows: tuple[Target, Array]) -> Array:
+        targets, places = rows
+
+        def partners(shift: Array) -> tuple[Array, Array, None]:
+            start, length = places[0] + shift, len(places)
+            cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
+            return cut(columns, axis=1), cut(shares), None
+
+        return _accumulate(W, targets, partners, jnp.arange(size, dtype=jnp.int32), 1)
+
+    rows = _targets(points, diagonal, None), jnp.arange(len(points), dtype=jnp.int32)
+    sums = by_backend(
+        cpu=lambda: blocks.map_blocks(block, rows, LOOP_ROWS),
+        accelerator=lambda: block(rows),
+    )
+    return Field.of(sums)
+
+
+def diagonals(W: Interaction, points: Float[Array, "M p"]) -> Diagonal:
+    return jax.vmap(functools.partial(_on_diagonal, W))(lax.stop_gradient(points))
+
+
+def _targets(points: Array, diagonal: Diagonal, movers: Array | None) -> Target:
+    diagonal = Diagonal(*(jnp.broadcast_to(part, len(points)) for part in diagonal))
+    stand_ins = jax.vmap(_beside)(lax.stop_gradient(points), diagonal.shrink)
+    return Target(points, stand_ins, diagonal, movers)
+
+
+def _term(W: Interaction, theta: Array, target: Target, partner: Array, index: Any) -> Array:
+    same = jnp.sum((target.theta - partner) ** 2) == 0
+    if target.mover is not None:
+        same |= index == target.mover
+    # A singular pair is replaced, and not only masked: its derivative would still be NaN.
+    singular = same & ~target.diagonal.smooth
+    value = W(theta, jnp.where(singular, target.stand_in, partner))
+    return jnp.where(singular, target.diagonal.value, value)
+
+
+def _accumulate(
+    W: Interaction, targets: Target, partners: Callable[[Any], tuple], turns: Any, axis: int | None
+) -> Float[Array, "M 1+p"]:
+    """In each turn every target meets one partner: its own along `axis`, or else the same one.
+
+    A CPU is several times as fast at this as at summing a table of the pairs.
+    """
+    targets = targets._replace(theta=targets.theta.T, stand_in=targets.stand_in.T)
+    thetas = targets.diagonal.shrink[None] * targets.theta
+    term = jax.value_and_grad(functools.partial(_term, W))
+    terms = jax.vmap(term, (1, COORDINATES_FIRST, axis, None), (0, 1))
+
+    def meet(turn: Any) -> tuple[Array, Array]:
+        partner, weight, index = partners(turn)
+        values, gradients = terms(thetas, targets, partner, index)
+        return weight * values, jnp.atleast_2d(weight) * gradients
+
+    meeting = trace(meet, jax.tree.map(lambda a: a[0], turns))
+    start = jax.tree.map(zeros, meeting.outputs)
+    sums = lax.scan(
+        lambda sums, turn: (jax.tree.map(jnp.add, sums, meeting(turn)), None), start, turns
+    )
+    return jnp.column_stack([sums[0][0], sums[0][1].T])
+
+
+def _draw(key: PRNGKeyArray, weights: Float[Array, " N"], count: int) -> Int[Array, " count"]:
+    """Indices in proportion to the weights, with no search: at random from a systematic sample."""
+    size, (phase_key, pick_key) = len(weights), jax.random.split(key)
+    # Summed as whole numbers and small remainders, or rounding would favour some particles.
+    expected = weights * (size / weights.sum())
+    nearest = jnp.round(expected)
+    phase = jax.random.uniform(phase_key, dtype=weights.dtype)
+    rests = jnp.floor(jnp.cumsum(expected - nearest) + phase)
+    ends = jnp.cumsum(nearest.astype(jnp.int32)) + rests.astype(jnp.int32)
+    blank = vary(jnp.zeros(size, jnp.int32), ends)
+    sample = jnp.cumsum(blank.at[ends].add(1, mode="drop", wrap_negative_indices=False))
+    drawn = sample[jax.random.randint(pick_key, (count,), 0, size, jnp.int32)].clip(0, size - 1)
+    return jnp.where(weights[drawn] > 0, drawn, jnp.argmax(weights).astype(jnp.int32))
 
 
 def _on_diagonal(W: Callable[..., Array], theta: Array) -> Diagonal:

@@ -6,11 +6,13 @@ A small cloud stores it. A large one interpolates it on a lattice, in time linea
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
+from proxjax._internal import splines
+from proxjax._internal.splines import Stencil
 from proxjax._internal.xla import matvec
 from proxjax.domains import Domain
 
@@ -32,13 +34,6 @@ class Transition(NamedTuple):
     spread: Callable[[Array], Array]
     covered: Bool[Array, " N"]
     overlaps: Callable[[], Array]
-
-
-class Stencil(NamedTuple):
-    """The 3ᵖ nodes around each point, and its quadratic B-spline's value at them."""
-
-    nodes: Int[Array, "S N"]
-    values: Float[Array, "S N"]
 
 
 def fits(size: int, columns: int) -> bool:
@@ -92,24 +87,21 @@ def on_lattice(domain: Domain, old: Array, new: Array, width: Array) -> Transiti
             for k in range(columns)
         ]
 
-    def cells(points: Array) -> list[Array]:
-        return [domain.difference(points[:, k], centre[k], k) / spacing[k] for k in range(columns)]
+    def cells(points: Array) -> Array:
+        return domain.offsets(points, centre).T / spacing[:, None]
 
     def apply(blurs: list[Array], source: Stencil, target: Stencil, vector: Array) -> Array:
-        field = jnp.zeros(side**columns, vector.dtype).at[source.nodes.reshape(-1)]
-        total = field.add((source.values * vector[None]).reshape(-1), mode="promise_in_bounds")
-        total = total.reshape((side,) * columns)
+        total = splines.deposit(source, vector, side)
         for blur in blurs:  # each product moves its axis to the back
             if columns == 1:
                 total = matvec(blur, total)
             else:
                 total = jnp.tensordot(total, blur, (0, 0), precision="highest")
-        found = total.reshape(-1).at[target.nodes].get(mode="promise_in_bounds")
-        return functools.reduce(jnp.add, found * target.values)
+        return splines.interpolate(splines.around(target, total), target.values)[0]
 
     inner = (side - 2) / 2 - MARGIN * width / spacing
-    covered = jnp.stack([jnp.abs(cell) <= inner[k] for k, cell in enumerate(cells(old))]).all(0)
-    before, after = _stencil(cells(old), side), _stencil(cells(new), side)
+    covered = (jnp.abs(cells(old)) <= inner[:, None]).all(axis=0)
+    before, after = (splines.quadratic(cells(a) + (side - 1) / 2, side) for a in (old, new))
     blurs, wider = blurs_for(width), blurs_for(math.sqrt(2) * width)
     return Transition(
         gather=functools.partial(apply, blurs, after, before),
@@ -131,16 +123,3 @@ def _place(domain: Domain, points: Array, width: Array, side: int) -> tuple[Arra
     middle = points[jnp.argmin(jnp.square(points - points.mean(axis=0, keepdims=True)).sum(axis=1))]
     slack = jnp.maximum((high - low) / 2 + MARGIN * width - (side - 3) / 2 * spacing, 0)
     return middle.clip((low + high) / 2 - slack, (low + high) / 2 + slack), spacing
-
-
-def _stencil(cells: list[Array], side: int) -> Stencil:
-    nodes: list[Any] = [0]
-    values: list[Any] = [1.0]
-    for cell in cells:
-        position = jnp.clip(cell + (side - 1) / 2, 0.5, side - 1.5)
-        nearest = jnp.clip(jnp.round(position), 1, side - 2)
-        f, index = position - nearest, nearest.astype(jnp.int32)
-        splines = (0.5 * (0.5 - f) ** 2, 0.75 - f * f, 0.5 * (0.5 + f) ** 2)
-        nodes = [node * side + index + shift for node in nodes for shift in (-1, 0, 1)]
-        values = [value * spline for value in values for spline in splines]
-    return Stencil(jnp.stack(nodes), jnp.stack(values))

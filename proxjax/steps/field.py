@@ -7,7 +7,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from proxjax._internal import checks
 from proxjax._internal.jit import jitted
 from proxjax._internal.meshes import alike
-from proxjax.energies.base import Energy, evaluate_field
+from proxjax.energies.base import Energy, evaluate_field, within
 from proxjax.energies.field import Field
 from proxjax.hyper import Hyper
 from proxjax.randomness import energy_key
@@ -29,7 +29,7 @@ def field(state: State, energy: Energy, hyper: Hyper, points: Float[ArrayLike, "
     if (seen := checks.visible(result.potential)) is not None and np.isnan(seen).all():
         raise ValueError(
             "the field is NaN at every point: energy must be defined there, treat all particles "
-            "alike, and ignore those of weight 0"
+            "alike, and ignore those of weight 0; if it has a lattice, raise that"
         )
     return result
 
@@ -45,4 +45,5 @@ def field_at(
     """`field`; or with `movers`, what those particles would feel if they went to the points."""
     state, points = alike(state, jnp.asarray(points, state.particles.dtype))
     cloud = state.particles, state.weights, energy_key(state)
-    return penalised(state, hyper, points, evaluate_field(energy, *cloud, points, movers))
+    with within(state.domain):
+        return penalised(state, hyper, points, evaluate_field(energy, *cloud, points, movers))

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from proxjax._internal.functions import find
 from proxjax._internal.meshes import per_device
 from proxjax._internal.xla import when
 from proxjax.domains import Domain
-from proxjax.energies.base import Variation
-from proxjax.energies.potential import Potential
+from proxjax.energies.base import Energy, Variation, treats_alike
 from proxjax.energies.risk import Risk
 from proxjax.hyper import Hyper, Solver
 from proxjax.networks.mixture import combine, correlate, linearise, mix
@@ -23,7 +23,7 @@ from proxjax.steps.parts import advance, keep_mass, move, variation
 
 @compile_step
 def paper_step(
-    state: State, energy: Risk | Potential, hyper: Hyper, solver: Solver | None = None
+    state: State, energy: Energy, hyper: Hyper, solver: Solver | None = None
 ) -> tuple[State, StepInfo]:
     """The authors' step, for reproducing their results. Its weights are not masses.
 
@@ -35,8 +35,11 @@ def paper_step(
     - the cost is transposed, C_ij = |θ'_i - θ_j|².
     """
     squared = isinstance(energy, Risk) and energy.data.loss is optax.squared_error
-    if not (squared or isinstance(energy, Potential)):
-        raise ValueError("energy must be a Potential or a Risk with squared loss, for paper_step")
+    if not squared and (find(Risk, energy) or not treats_alike(energy)):
+        raise ValueError(
+            "energy must be a Potential or a Risk with squared loss, for paper_step; "
+            "Radial and Internal may stand for a Potential, or be added to one"
+        )
     if type(state.domain) is not Domain:
         raise ValueError("state must have no domain for paper_step; step takes any")
     own = functools.partial(_variation, energy) if isinstance(energy, Risk) else energy

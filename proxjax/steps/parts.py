@@ -10,7 +10,7 @@ from proxjax._internal import checks, optimizers, rounding
 from proxjax._internal.jit import jitted
 from proxjax._internal.xla import squared_norms
 from proxjax.domains import Domain
-from proxjax.energies.base import Energy, Variation, evaluate
+from proxjax.energies.base import Energy, Variation, evaluate, within
 from proxjax.energies.field import Field
 from proxjax.hyper import Hyper, for_step
 from proxjax.randomness import energy_key, normal, step_noise
@@ -23,7 +23,8 @@ SUM_ROUNDINGS = 16  # by which a sum of the weights may miss the mass
 def variation(state: State, energy: Energy, hyper: Hyper) -> Variation:
     """The energy's value, and its potential ψ and gradient ∇ψ with the penalty added."""
     require_state(state)
-    value, *field = evaluate(energy, state.particles, state.weights, energy_key(state))
+    with within(state.domain):
+        value, *field = evaluate(energy, state.particles, state.weights, energy_key(state))
     return Variation(value, *penalised(state, hyper, state.particles, Field(*field)))
 
 

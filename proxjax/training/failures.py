@@ -9,6 +9,7 @@ import numpy as np
 from proxjax._internal import functions
 from proxjax._internal.hosts import to_host
 from proxjax._internal.xla import select
+from proxjax.energies.base import OnLattice
 from proxjax.energies.data import Data
 from proxjax.hyper import Solver, ranges
 from proxjax.state import clouds_in
@@ -114,6 +115,12 @@ def _explain(
     if own(hyper.beta) == np.inf and finite_risk and finite_particles:
         return "hyper", (
             f"beta is infinite in this precision, and this step needs a finite one (step {step})"
+        )
+    lattices = [e for e in functions.find(OnLattice, runner.job.energy) if e.has_lattice]
+    if lattices and np.isnan(own(entry.risk)) and finite_particles:
+        return "energy", (
+            f"the lattice no longer resolves the cloud at step {step}, as it has collapsed or "
+            f"spread; raise `lattice` in {type(lattices[0]).__name__}"
         )
     has_data = functions.find(Data, runner.job.energy)
     if step == own(runner.start.step) and not finite_risk:

@@ -1,0 +1,66 @@
+"""A function k of distance, as tables over pairs. It may be singular at 0."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, DTypeLike, Float
+
+SPARE = 0.0371  # a distance to stand in for 0, at which k is likely to be defined
+NEARLY_ZERO = 1e-9, 1e-7
+
+
+class Profile(NamedTuple):
+    """Build it with `profile_of`.
+
+    Attributes:
+        k: a function of one distance.
+        bounded: whether it has a limit at 0.
+        at_zero: that limit, or else 0.
+        curvature: the limit of k'(r)/r, or 0 if it has none. Only derivatives of forces need it.
+    """
+
+    k: Callable[[Array], Array]
+    bounded: Bool[Array, ""]
+    at_zero: Float[Array, ""]
+    curvature: Float[Array, ""]
+
+    def values(self, squares: Array, own: Array | bool = False) -> Array:
+        """k at these squared distances. `own` marks a particle paired with itself."""
+        same = own | (squares == 0)
+        return jnp.where(same, self.at_zero, elementwise(self.k, _distances(squares, same)))
+
+    def pulls(self, squares: Array, own: Array | bool = False) -> Array:
+        """k'(r)/r, by which a pair's difference is multiplied for its gradient."""
+        same = own | (squares == 0)
+        pulls = elementwise(lambda r: jax.grad(self.k)(r) / r, _distances(squares, same))
+        return jnp.where(same, jnp.where(own, 0, self.curvature), pulls)
+
+
+def profile_of(k: Callable[[Array], Array], dtype: DTypeLike) -> Profile:
+    zero = jnp.zeros((), dtype)
+    second = jax.grad(jax.grad(k))
+    nearer, near = (k(zero + r) for r in NEARLY_ZERO)
+    at_zero, slope, bend, nearer, near = lax.stop_gradient(
+        (k(zero), jax.grad(k)(zero), second(zero), nearer, near)
+    )
+    # A formula such as sin(r)/r or r log r has a limit, but gives NaN.
+    has_limit = jnp.isnan(at_zero) & (jnp.abs(nearer - near) <= 1e-5 * (1 + jnp.abs(near)))
+    bounded, smooth = jnp.isfinite(at_zero) | has_limit, (slope == 0) & jnp.isfinite(bend)
+    # Evaluated again where they are finite, or derivatives in k's parameters would be NaN.
+    place = jnp.where(has_limit, NEARLY_ZERO[0], jnp.where(bounded, zero, SPARE))
+    curvature = jnp.where(smooth, second(jnp.where(smooth, zero, SPARE)), 0)
+    return Profile(k, bounded, jnp.where(bounded, k(place), 0), curvature)
+
+
+def elementwise(function: Callable[[Array], Array], table: Array) -> Array:
+    for _ in range(table.ndim):
+        function = jax.vmap(function)
+    return function(table)
+
+
+def _distances(squares: Array, same: Array) -> Array:
+    # A singular pair is replaced, and not only masked: its derivative would still be NaN.
+    return jnp.sqrt(jnp.where(same, SPARE**2, squares))

@@ -13,6 +13,8 @@ from proxjax._internal import blocks, limits
 from proxjax._internal.meshes import vary, zeros
 from proxjax._internal.program import count_primitive, trace
 from proxjax._internal.xla import by_backend, matvec, unfused
+from proxjax.domains import Sphere
+from proxjax.energies.base import current_domain
 from proxjax.energies.field import Field
 
 ROUNDINGS = 8  # that may lie between 1 and the product of a unit vector with itself
@@ -30,8 +32,8 @@ class Diagonal(NamedTuple):
     Attributes:
         smooth: whether it has two derivatives there.
         value: its limit there, or 0 if that is infinite.
-        shrink: a factor for θ. It is just under 1 if W ends there, as arccos(u·v) does on the
-            sphere, so that rounding takes no pair past that end.
+        shrink: a factor for partners within rounding of θ or -θ. It is just under 1 if W ends
+            there, as arccos(u·v) does on the sphere, so that rounding takes no pair past that end.
     """
 
     smooth: Bool[Array, ""]
@@ -84,7 +86,7 @@ def of_all(
                 each = jax.vmap(functools.partial(_term, W, theta, target), (1, 0))
                 return matvec(each(columns, indices), weights)
 
-            value, gradient = jax.value_and_grad(total)(target.diagonal.shrink * target.theta)
+            value, gradient = jax.value_and_grad(total)(target.theta)
             return jnp.concatenate([value[None], gradient])
 
         return blocks.map_rows(jax.vmap(at), targets, particles.size)
@@ -141,7 +143,11 @@ def _targets(points: Array, diagonal: Diagonal, movers: Array | None) -> Target:
 
 
 def _term(W: Interaction, theta: Array, target: Target, partner: Array, index: Any) -> Array:
-    same = jnp.sum((target.theta - partner) ** 2) == 0
+    gap = jnp.sum((target.theta - partner) ** 2)
+    if isinstance(current_domain.get(), Sphere):  # only there, since it doubles the time
+        blur = 4 * (1 - target.diagonal.shrink)
+        partner *= jnp.where((gap < blur / 2) | (gap > 4 - 2 * blur), target.diagonal.shrink, 1)
+    same = gap == 0
     if target.mover is not None:
         same |= index == target.mover
     # A singular pair is replaced, and not only masked: its derivative would still be NaN.
@@ -158,13 +164,12 @@ def _accumulate(
     A CPU is several times as fast at this as at summing a table of the pairs.
     """
     targets = targets._replace(theta=targets.theta.T, stand_in=targets.stand_in.T)
-    thetas = targets.diagonal.shrink[None] * targets.theta
     term = jax.value_and_grad(functools.partial(_term, W))
     terms = jax.vmap(term, (1, COORDINATES_FIRST, axis, None), (0, 1))
 
     def meet(turn: Any) -> tuple[Array, Array]:
         partner, weight, index = partners(turn)
-        values, gradients = terms(thetas, targets, partner, index)
+        values, gradients = terms(targets.theta, targets, partner, index)
         return weight * values, jnp.atleast_2d(weight) * gradients
 
     meeting = trace(meet, jax.tree.map(lambda a: a[0], turns))

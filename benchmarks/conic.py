@@ -56,21 +56,31 @@ def start(risk: pj.Risk, seed: int, optimizer: Any = None) -> pj.State:
 
 
 def curves(risk: pj.Risk, state: pj.State, step_fn: Any, sizes: np.ndarray) -> np.ndarray:
-    """The risk at each step size, averaged over five steps; infinite once diverged."""
+    """The risk at each step size."""
     grid = pj.grid(beta=BETA, step_size=sizes, weight_decay=DECAY)
-    risks = np.nan_to_num(pj.sweep(state, risk, grid, STEPS, step_fn=step_fn)[1].risk, nan=np.inf)
-    return np.lib.stride_tricks.sliding_window_view(np.float64(risks), 5, axis=1).mean(axis=2)
+    return smoothed(pj.sweep(state, risk, grid, STEPS, step_fn=step_fn)[1].risk)
+
+
+def smoothed(risks: Any) -> np.ndarray:
+    """Averaged over five steps; infinite once diverged."""
+    risks = np.nan_to_num(np.float64(risks), nan=np.inf, posinf=np.inf)
+    return np.lib.stride_tricks.sliding_window_view(risks, 5, axis=1).mean(axis=2)
+
+
+def goal(risk: pj.Risk, langevin: np.ndarray) -> float:
+    return float(max(1.1 * np.median(langevin[:, -100:], axis=1).min(), 0.003 * risk.data.y.var()))
+
+
+def steps_to(target: float, risks: np.ndarray) -> np.ndarray:
+    """For each curve. A miss counts as twice the run."""
+    return np.where((risks <= target).any(axis=1), (risks <= target).argmax(axis=1) + 3, 2 * STEPS)
 
 
 def race_to_a_risk(risk: pj.Risk, state: pj.State, sizes: np.ndarray) -> tuple[float, float, int]:
     """Langevin's steps over `conic_step`'s: each at its best step size, and both at Langevin's.
-    Then at how many step sizes only the latter diverged. A miss counts as twice the run."""
+    Then at how many step sizes only the latter diverged."""
     plain, ours = (curves(risk, state, s, sizes) for s in (pj.langevin_step, pj.conic_step))
-    target = max(1.1 * np.median(plain[:, -100:], axis=1).min(), 0.003 * risk.data.y.var())
-    slow, fast = (
-        np.where((c <= target).any(axis=1), (c <= target).argmax(axis=1) + 3, 2 * STEPS)
-        for c in (plain, ours)
-    )
+    slow, fast = (steps_to(goal(risk, plain), c) for c in (plain, ours))
     stable, also_stable = (np.median(c[:, -100:], axis=1) < c[:, 0] for c in (plain, ours))
     return slow.min() / fast.min(), slow.min() / fast[slow.argmin()], np.sum(stable & ~also_stable)
 

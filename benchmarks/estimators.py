@@ -3,9 +3,12 @@
 FOLDER holds the CSV files that docs/estimators.md lists. Without it, those tables are left out.
 """
 
+import multiprocessing
+import os
 import sys
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +28,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC, SVR
 
-from benchmarks.measure import machine, print_table, race, seconds, spread
+from benchmarks.measure import machine, print_table, seconds, spread
 from proxjax.experiments import EXPERIMENTS
 from proxjax.sklearn import ProxLearnClassifier, ProxLearnRegressor
 
@@ -113,16 +116,26 @@ def quality_rows(folder: Path | None) -> Iterator[list[Any]]:
     yield ["mean", "", "", *(f"{value:.3f}" for value in mean), f"{mean[0] - mean[1]:+.3f}", ""]
 
 
-def speed_row(rows: int, features: int, classes: int) -> list[Any]:
+def fit_times(ours: bool, rows: int, features: int, classes: int) -> list[float]:
+    """The first fit of a process, and the second. Each side may use every core."""
     x, y = datasets.make_classification(
         rows, features, n_informative=8, n_classes=classes, random_state=0
     )
-    x, ours = StandardScaler().fit_transform(x), ProxLearnClassifier(random_state=0)
-    search = GridSearchCV(MLPClassifier(random_state=0), {"alpha": PENALTIES}, cv=ours.n_folds)
-    cold = seconds(lambda: ours.fit(x, y))
-    warm, rival = race(lambda: ours.fit(x, y), lambda: search.fit(x, y), rounds=1)
-    times = [f"{time:.1f}" for time in (cold, warm, rival)]
-    return [f"{rows} × {features}, {classes} classes", *times, f"{rival / warm:.1f}×"]
+    x, model = StandardScaler().fit_transform(x), ProxLearnClassifier(random_state=0)
+    if not ours:
+        grid = {"alpha": PENALTIES}
+        model = GridSearchCV(MLPClassifier(random_state=0), grid, cv=model.n_folds, n_jobs=-1)
+    return [seconds(lambda: model.fit(x, y)) for _ in range(2)]
+
+
+def speed_row(rows: int, features: int, classes: int) -> list[Any]:
+    def fresh(ours: bool) -> list[float]:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(fit_times, ours, rows, features, classes).result()
+
+    ours, rival = np.median([[fresh(True), fresh(False)] for _ in range(3)], axis=0)
+    cells = [f"{a:.1f} | {b:.1f} | {b / a:.1f}×" for a, b in zip(ours, rival, strict=True)]
+    return [f"{rows} × {features}, {classes} classes", *cells]
 
 
 def main(part: str = "quality", folder: str | None = None) -> None:
@@ -130,7 +143,9 @@ def main(part: str = "quality", folder: str | None = None) -> None:
     print(machine())
     if part == "speed":
         rows = (speed_row(*size) for size in [(1000, 30, 2), (200, 10, 3), (5000, 20, 5)])
-        print_table(["table", "cold s", "compiled s", "GridSearchCV s", "ratio"], rows)
+        os.environ["PYTHONWARNINGS"] = "ignore"  # the search's workers would warn at every fit
+        header = ["first fit s", "GridSearchCV", "ratio", "second fit s", "GridSearchCV", "ratio"]
+        print_table(["table", *header], rows)
     else:
         models = ["proxjax", "boosting", "forest", "MLP", "RBF SVM"]
         header = ["table", "size", "score", *models, "lead over boosting", "90% covers"]

@@ -15,22 +15,26 @@ import numpy as np
 import proxjax as pj
 from benchmarks.measure import compile_seconds, jitted, print_table, race, seconds
 from benchmarks.scaling import problem
-from proxjax.randomness import NOISE_GENERATOR
 
 BETA, STEP_SIZE = 1e9, 1e-6  # so cold that no cloud is dense, and the weights cannot move
+GENERATORS = "threefry2x32", "threefry4x32", "philox4x32", "rbg"
 
 
-def by_hand(gradient: Callable[..., jax.Array], steps: int) -> Callable[..., jax.Array]:
-    """Langevin dynamics as one would write it, with the same generator."""
+def by_hand(
+    gradient: Callable[..., jax.Array], steps: int, generator: str, flat: bool
+) -> Callable[..., jax.Array]:
+    """Langevin dynamics as one would write it; `flat` draws the noise as one long row."""
 
     @jax.jit
-    def run(theta: jax.Array, seed: jax.Array, *data: jax.Array) -> jax.Array:
-        def one(theta: jax.Array, k: jax.Array) -> tuple[jax.Array, None]:
-            key = jax.random.wrap_key_data(seed ^ k, impl=NOISE_GENERATOR)
-            noise = (2 * STEP_SIZE / BETA) ** 0.5 * jax.random.normal(key, theta.shape)
+    def run(theta: jax.Array, *data: jax.Array) -> jax.Array:
+        def one(theta: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
+            noise = jax.random.normal(key, (theta.size,) if flat else theta.shape)
+            noise = (2 * STEP_SIZE / BETA) ** 0.5 * noise.reshape(theta.shape)
             return theta - STEP_SIZE * gradient(theta, *data) + noise, None
 
-        return jax.lax.scan(one, theta, jnp.arange(steps, dtype=jnp.uint32))[0]
+        return jax.lax.scan(one, theta, jax.random.split(jax.random.key(0, impl=generator), steps))[
+            0
+        ]
 
     return run
 
@@ -66,7 +70,14 @@ def loop_rows() -> Iterator[list[Any]]:
         steps = 10**8 // (size * (10 * columns + rows))
         job = pj.run, state, energy, pj.Hyper(BETA, STEP_SIZE), steps
         run, langevin = (jitted(*job, step_fn=s, every=steps) for s in (pj.step, pj.langevin_step))
-        own = functools.partial(by_hand(gradient, steps), state.particles, state.seed, *data)
+        forms = {
+            (generator, flat): functools.partial(
+                by_hand(gradient, steps, generator, flat), state.particles, *data
+            )
+            for generator in GENERATORS
+            for flat in (False, True)
+        }
+        (generator, _), own = list(forms.items())[np.argmin(race(*forms.values(), rounds=2))]
         waits = np.median(
             [[compile_seconds(call) for call in (run, own)] for _ in range(3)], axis=0
         )
@@ -80,13 +91,16 @@ def loop_rows() -> Iterator[list[Any]]:
             name,
             f"{1e6 * ours / steps:.3g}",
             *ratios,
+            generator,
             f"{waits[0]:.2f} ({np.divide(*waits):.1f})",
         ]
 
 
 def loop() -> None:
     ratios = ["over by hand", "over `langevin_step`"]
-    print_table(["job", "`step`, µs", *ratios, "compile s (over by hand)"], loop_rows())
+    print_table(
+        ["job", "`step`, µs", *ratios, "its generator", "compile s (over by hand)"], loop_rows()
+    )
 
 
 def calls() -> None:

@@ -232,6 +232,38 @@ def test_a_lattice_never_gives_a_wrong_force_quietly():
 
 
 @slow
+@pytest.mark.parametrize("dimension", [1, 2])
+def test_a_clump_within_a_cell_is_reported(dimension):
+    for seed in range(6):
+        for share, spread in (0, 1), (0.25, 0.015), (0.25, 0.002), (0.03, 1e-4):
+            x = normal(20_000, dimension, seed)
+            x[: int(20_000 * share)] *= spread
+            value = pj.variation(pj.init(KEY, x), radial("log", lattice=64), WARM).value
+            assert np.isfinite(value) == (share == 0), (seed, share, spread)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("k", "dimension"),
+    [
+        (lambda r: jnp.exp(-2 * r) - jnp.exp(-r / 2) / 2, 1),
+        (lambda r: jnp.where(r < 1, (1 - r) ** 2.5, 0), 1),
+        (lambda r: jnp.where(r < 1, -r * r / 2, -0.5), 1),
+        (lambda r: jnp.where(r > 0, -jnp.log(r), 0), 2),
+    ],
+    ids=["morse", "compact", "cut off", "guarded"],
+)
+def test_a_lattice_follows_the_pairs_under_kinks(k, dimension):
+    spreads = []
+    for energy in pj.Radial(k, lattice=128), pj.Radial(k):
+        job = cloud(1500, dimension), energy, pj.Hyper(20, 0.02), 150
+        state, history = pj.run(*job, step_fn=pj.langevin_step)
+        assert history.converged.all()
+        spreads.append(state.particles.var())
+    assert spreads[0] == pytest.approx(float(spreads[1]), rel=0.005)
+
+
+@slow
 @pytest.mark.parametrize("chi", [0.5, 2])
 def test_keller_segel_on_both_sides_of_its_critical_mass(chi):
     """With W = 4χ log r the second moment grows at the rate 4(1 - χ), until a collapse."""

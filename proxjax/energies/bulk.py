@@ -29,19 +29,19 @@ def find_bulk(domain: Domain, particles: Float[Array, "N p"], weights: Array) ->
     particles, counted = lax.stop_gradient(particles), weights != 0
     chosen = spread_over(counted)
     gaps = jnp.sqrt(domain.squared_distances(particles[chosen], particles[chosen]))
-    totals = jnp.where(counted[chosen][None], gaps, 0).sum(axis=1)
-    centre = particles[chosen[jnp.argmin(jnp.where(counted[chosen], totals, jnp.inf))]]
+    centre = particles[chosen[jnp.argmin(gaps.sum(axis=1))]]
     distances = jnp.where(counted, reach(coordinates(domain, particles, centre)), 0)
     farthest = largest(distances, STRAGGLERS + 1)
     return Bulk(centre, counted & (distances <= LEEWAY * distances[farthest].min()), farthest)
 
 
 def spread_over(allowed: Bool[Array, " N"], preferred: Array | int = -1) -> Int[Array, " PROBES"]:
-    """Indices of a few allowed particles, in no relation to their order; of others if too few."""
+    """Indices of a few allowed particles, whatever their order. If too few are, they repeat."""
     indices = jnp.arange(len(allowed), dtype=jnp.int32)
     scores = (indices.astype(jnp.uint32) * GOLDEN).astype(jnp.float32)
     scores = jnp.where(allowed, jnp.where(indices == preferred, jnp.inf, scores), -1)
-    return largest(scores, PROBES)
+    chosen = largest(scores, PROBES)
+    return jnp.where(allowed[chosen], chosen, chosen[0])
 
 
 def coordinates(domain: Domain, points: Array, centre: Array) -> Float[Array, "p N"]:

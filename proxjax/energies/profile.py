@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, DTypeLike, Float
 
 SPARE = 0.0371  # a distance to stand in for 0, at which k is likely to be defined
 NEARLY_ZERO = 1e-9, 1e-7
+VANISHING = 2.0**-12  # of a scale
+SAMPLES, JUMP = 64, 0.1  # of k' within a scale; and the least jump, as a share of its largest
 
 
 class Profile(NamedTuple):
@@ -27,6 +29,21 @@ class Profile(NamedTuple):
     at_zero: Float[Array, ""]
     curvature: Float[Array, ""]
 
+    def slope(self, distance: Array) -> Array:
+        return _derivative(self.k)(distance)
+
+    def has_pole(self, scale: Array) -> Bool[Array, ""]:
+        """Whether k has no limit at 0, or one that is only put there, as by a `where`."""
+        near, far = lax.stop_gradient((self.k(VANISHING * scale), self.k(scale)))
+        rounding = 4 * float(jnp.finfo(far.dtype).eps) * jnp.abs(far)
+        return ~self.bounded | (jnp.abs(near - self.at_zero) > jnp.abs(far - near) / 4 + rounding)
+
+    def has_kink(self, scale: Array, extent: int) -> Bool[Array, ""]:
+        """Whether k' jumps, at 0 or within this many times the scale."""
+        distances = jnp.arange(1, SAMPLES * extent, dtype=scale.dtype) * (scale / SAMPLES)
+        slopes = lax.stop_gradient(elementwise(self.slope, distances))
+        return jnp.abs(jnp.diff(jnp.pad(slopes, (1, 0)))).max() > JUMP * jnp.abs(slopes).max()
+
     def values(self, squares: Array, own: Array | bool = False) -> Array:
         """k at these squared distances. `own` marks a particle paired with itself."""
         same = own | (squares == 0)
@@ -35,16 +52,16 @@ class Profile(NamedTuple):
     def pulls(self, squares: Array, own: Array | bool = False) -> Array:
         """k'(r)/r, by which a pair's difference is multiplied for its gradient."""
         same = own | (squares == 0)
-        pulls = elementwise(lambda r: jax.grad(self.k)(r) / r, _distances(squares, same))
+        pulls = elementwise(lambda r: self.slope(r) / r, _distances(squares, same))
         return jnp.where(same, jnp.where(own, 0, self.curvature), pulls)
 
 
 def profile_of(k: Callable[[Array], Array], dtype: DTypeLike) -> Profile:
     zero = jnp.zeros((), dtype)
-    second = jax.grad(jax.grad(k))
+    second = _derivative(_derivative(k))
     nearer, near = (k(zero + r) for r in NEARLY_ZERO)
     at_zero, slope, bend, nearer, near = lax.stop_gradient(
-        (k(zero), jax.grad(k)(zero), second(zero), nearer, near)
+        (k(zero), _derivative(k)(zero), second(zero), nearer, near)
     )
     # A formula such as sin(r)/r or r log r has a limit, but gives NaN.
     has_limit = jnp.isnan(at_zero) & (jnp.abs(nearer - near) <= 1e-5 * (1 + jnp.abs(near)))
@@ -59,6 +76,11 @@ def elementwise(function: Callable[[Array], Array], table: Array) -> Array:
     for _ in range(table.ndim):
         function = jax.vmap(function)
     return function(table)
+
+
+def _derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    # Forwards, so that a `jnp.where` does not pass on the NaN of the side that it leaves out.
+    return lambda r: jax.jvp(function, (r,), (jnp.ones_like(r),))[1]
 
 
 def _distances(squares: Array, same: Array) -> Array:

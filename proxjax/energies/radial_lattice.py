@@ -15,21 +15,19 @@ from jaxtyping import Array, Bool, Float
 from proxjax._internal import blocks, splines
 from proxjax._internal.meshes import zeros
 from proxjax._internal.program import trace
-from proxjax._internal.xla import largest, matvec, unfused, when_cheap
+from proxjax._internal.xla import largest, unfused, when_cheap
 from proxjax.domains import Domain
 from proxjax.energies import bulk
 from proxjax.energies.field import Field
+from proxjax.energies.lattice_check import is_wrong
 from proxjax.energies.profile import Profile, elementwise
-from proxjax.energies.radial_pairs import Group, at_points, table
+from proxjax.energies.radial_pairs import Group, at_points
 
 # With δ minus the second difference, 1 + δ/3 + 31δ²/360 undoes two cubic splines to sixth order.
 SHARPEN = np.array([0, 0, 1, 0, 0]) + np.array([0, -1, 2, -1, 0]) / 3
 SHARPEN += 31 / 360 * np.array([1, -4, 6, -4, 1])
 QUADRATURE_NODES = 8
-# What the lattice may miss at a probe: standard errors of the sum over pairs; and for a k that is
-# bounded, a share of the sum of the forces' lengths.
-MAX_ERRORS, MAX_SHARE = 4, 0.02
-ROUNDINGS = 64
+ROUNDINGS = 64  # of the largest potential, that an FFT may add
 
 
 class Lattice(NamedTuple):
@@ -143,18 +141,14 @@ def _solve(
     densest = jnp.stack(jnp.unravel_index(jnp.argmax(masses), masses.shape)).astype(sums.dtype)
     gaps = jnp.where(served, bulk.reach(positions[1] - densest[:, None]), jnp.inf)
     chosen = bulk.spread_over(served, jnp.argmin(gaps))
-    exact, gross, error = _probe(profile, domain, sources, targets.take(chosen))
     noise = ROUNDINGS * float(jnp.finfo(sums.dtype).eps) * jnp.abs(potentials).max()
     # A point that is no source may lie on one, whose force the sum over pairs leaves out.
     nearest = jnp.abs(jnp.diff(kernel[(slice(3),) * columns])).max() * sources.weights.max()
-    slack = (noise + jnp.where(is_source[chosen], 0, nearest)) / lattice.spacing.min()
-    allowed = jnp.minimum(
-        MAX_ERRORS * error, jnp.where(profile.bounded, MAX_SHARE * gross, jnp.inf)
-    )
-    missed = jnp.linalg.norm(gradient[chosen] - exact, axis=1)
-    return jnp.column_stack([potential, gradient]), (
-        served[chosen] & (missed > allowed + slack)
-    ).any()
+    spacing = lattice.spacing.min()
+    slack = (noise + jnp.where(is_source[chosen], 0, nearest)) / spacing
+    probes = targets.take(chosen), gradient[chosen], slack
+    wrong = is_wrong(profile, domain, spacing, side, sources, *probes)
+    return jnp.column_stack([potential, gradient]), wrong
 
 
 def _sampled(profile: Profile, domain: Domain, spacing: Array, side: int) -> Array:
@@ -179,13 +173,15 @@ def _sampled(profile: Profile, domain: Domain, spacing: Array, side: int) -> Arr
     rise = elementwise(profile.k, distances) - profile.at_zero
     # Across a tight cloud k is so flat that rounding is all of that difference. The integral of k'
     # keeps its digits, and is taken wherever the two agree.
-    slopes = (
-        elementwise(jax.grad(profile.k), (0.5 + t) * distances) for t in (-(12**-0.5), 12**-0.5)
-    )
+    slopes = (elementwise(profile.slope, (0.5 + t) * distances) for t in (-(12**-0.5), 12**-0.5))
     integral = distances * sum(slopes) / 2
     rounding = 2 * float(jnp.finfo(dtype).eps) * jnp.abs(profile.at_zero)
     rise = jnp.where(jnp.abs(integral - rise) <= rounding, integral, rise)
-    return unfused(lambda: jnp.where(same, jnp.where(profile.bounded, 0, mean), rise))
+    return unfused(
+        lambda: jnp.where(
+            same, jnp.where(profile.has_pole(spacing.min()), mean - profile.at_zero, 0), rise
+        )
+    )
 
 
 def _convolve(kernel: Array, masses: Array) -> Array:
@@ -202,20 +198,3 @@ def _overlaps(a: Float[Array, "p S N"], b: Float[Array, "p S N"]) -> Float[Array
     nodes = range(a.shape[1])
     sums = (sum(a[:, m] * b[:, n] for m in nodes for n in nodes if abs(m - n) == d) for d in nodes)
     return unfused(lambda: jnp.stack(list(sums), axis=1))
-
-
-def _probe(profile: Profile, domain: Domain, sources: Group, probes: Group) -> tuple[Array, ...]:
-    """Each probe's exact gradient, the sum of its terms' lengths, and its standard error."""
-
-    def block(rows: Group, weights: Array) -> tuple[Array, Array, Array]:
-        pulls, columns = table(profile.pulls, domain, probes, rows), unfused(lambda: rows.points.T)
-        terms = [
-            pulls * domain.difference(probes.points[:, k, None], column[None], k)
-            for k, column in enumerate(columns)
-        ]
-        squares = functools.reduce(jnp.add, (term * term for term in terms))
-        gradient = jnp.stack([matvec(term, weights) for term in terms], axis=1)
-        return gradient, matvec(jnp.sqrt(squares), jnp.abs(weights)), matvec(squares, weights**2)
-
-    gradient, gross, variance = blocks.sum_rows(block, sources, sources.weights, 4 * bulk.PROBES)
-    return gradient, gross, jnp.sqrt(variance)

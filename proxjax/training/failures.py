@@ -126,6 +126,11 @@ def _explain(
     if step == own(runner.start.step) and not finite_risk:
         advice = "; standardise the data, and check the loss" if has_data else ""
         return "energy", f"the energy is not finite at the starting cloud, at step {step}{advice}"
+    if step == own(runner.start.step) and not finite_particles:
+        return "energy", (
+            f"the run diverged at step {step}, its first: look for a gradient that is not finite, "
+            "as of a root at 0 or in the unused side of a jnp.where; or else lower step_size"
+        )
     if finite_risk and finite_particles:
         return "step_fn", (
             f"step_fn failed at step {step}: it reported so, or left a weight that is negative "

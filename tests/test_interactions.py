@@ -73,9 +73,10 @@ def radial(name, **options):
     ("name", "dimension"),
     [
         ("log", 1),
-        ("coulomb", 8),
+        ("coulomb", 4),
+        pytest.param("coulomb", 20, marks=slow),
         *(pytest.param(n, 2, marks=slow) for n in PROFILES),
-        *(pytest.param("gaussian", p, marks=slow) for p in (5, 6, 40)),
+        *(pytest.param("gaussian", p, marks=slow) for p in (3, 8, 40)),
     ],
 )
 def test_every_pair_is_summed_exactly(monkeypatch, strict, name, dimension):

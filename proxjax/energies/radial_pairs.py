@@ -8,10 +8,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from proxjax._internal import blocks, limits
-from proxjax._internal.distances import GROUP, by_product
+from proxjax._internal.distances import FEW_COORDINATES, by_product
 from proxjax._internal.meshes import mesh_of, zeros
 from proxjax._internal.program import trace
 from proxjax._internal.xla import by_backend, matvec, on_cpu, squared_norms, unfused, when
@@ -19,10 +19,12 @@ from proxjax.domains import Box, Domain
 from proxjax.energies.field import Field
 from proxjax.energies.profile import Profile
 
-CPU_TILE, ACCELERATOR_TILE = 512, 4096  # particles a side
+CPU_TILE, ACCELERATOR_TILE = 1024, 4096  # particles a side
 LANES = 16  # of a vector register; a side that is no multiple of them is slower
-MAX_SUBTRACTED = 5  # coordinates; in so few, nearly every tile has a pair too near for a product
-NEAR = 2.0**-8  # of |a|² + |b|²; a product would round a smaller squared distance by over 3e-5
+SAMPLE = 16  # particles, whose median is the origin of a tile's products
+MAX_SUBTRACTED = 2  # coordinates; in so few, products gain little and often lose digits
+MAX_MEASURED = 6  # ...and up to so many, that is still true of products for the distances
+MAX_CANCELLATION = 256  # by which a product's terms may exceed it; it then errs by up to 3e-5
 
 
 class Group(NamedTuple):
@@ -102,59 +104,71 @@ def _tile(profile: Profile, domain: Domain, a: Group, b: Group, both_ways: bool)
         return exact()
 
     def quick_where_accurate() -> list[Array]:
-        sums, accurate = _by_products(profile, a, b, both_ways)
-        return when(~accurate, exact, sums)
+        sums, inaccurate = _by_products(profile, domain, a, b, both_ways)
+        return when(inaccurate, exact, sums)
 
     exact = trace(exact)  # type: ignore[assignment]
     return by_backend(cpu=quick_where_accurate, accelerator=exact)
 
 
+def _tables(profile: Profile, domain: Domain, a: Group, b: Group) -> list[Array]:
+    parts = profile.values, profile.pulls
+    if a.points.shape[1] <= FEW_COORDINATES:
+        return [table(part, domain, a, b) for part in parts]
+    squares = domain.squared_distances(a.points, b.points)
+    return [_stored(part, lambda: squares, a, b) for part in parts]
+
+
 def _by_differences(
     profile: Profile, domain: Domain, a: Group, b: Group, both_ways: bool
 ) -> list[Array]:
+    values, pulls = _tables(profile, domain, a, b)
+
     def totals(terms: Array, sign: int) -> list[Array]:
         return [matvec(terms, b.weights), sign * matvec(a.weights, terms)][: 1 + both_ways]
-
-    columns = a.points.shape[1]
-    if few := columns <= MAX_SUBTRACTED:
-        values, pulls = (table(part, domain, a, b) for part in (profile.values, profile.pulls))
-    else:
-        squares = domain.squared_distances(a.points, b.points)
-        values, pulls = (_stored(f, lambda: squares, a, b) for f in (profile.values, profile.pulls))
 
     def along(_: None, coordinate: tuple[Array, Array, Array]) -> tuple[None, list[Array]]:
         left, right, axis = coordinate
         return None, totals(pulls * domain.difference(left[:, None], right[None], axis), -1)
 
+    columns = a.points.shape[1]
     coordinates = *unfused(lambda: (a.points.T, b.points.T)), jnp.arange(columns)
+    few = columns <= FEW_COORDINATES
     gradients = lax.scan(jax.checkpoint(along), None, coordinates, unroll=few)[1]
     return [jnp.column_stack([v, g.T]) for v, g in zip(totals(values, 1), gradients, strict=True)]
 
 
 def _by_products(
-    profile: Profile, a: Group, b: Group, both_ways: bool
-) -> tuple[list[Array], Array]:
-    """With A = k'(r)/r the gradient is θ·(Aρ) - A(ρθ). Also whether no pair was too near for it."""
-    centre = lax.stop_gradient(jnp.median(b.points[:: len(b.points) // GROUP + 1], axis=0))
+    profile: Profile, domain: Domain, a: Group, b: Group, both_ways: bool
+) -> tuple[list[Array], Bool[Array, ""]]:
+    """With A = k'(r)/r the gradient is θ·(Aρ) - A(ρθ). Also whether that lost too many digits."""
+    centre = lax.stop_gradient(jnp.median(b.points[:: len(b.points) // SAMPLE + 1], axis=0))
     left, right = a.points - centre[None], b.points - centre[None]
-    squares = unfused(lambda: by_product(left, right))
-    least = NEAR * squared_norms(left)[:, None] + NEAR * squared_norms(right)[None]
-    near = (squares <= least) & (a.labels[:, None] != b.labels[None])
-    values, pulls = (
-        _stored(part, lambda: jnp.maximum(squares, least), a, b)
-        for part in (profile.values, profile.pulls)
-    )
-
-    def field(potential: Array, points: Array, moments: Array) -> Array:
-        return jnp.column_stack([potential, points * moments[:, :1] - moments[:, 1:]])
+    losses = []
+    if left.shape[1] <= MAX_MEASURED:
+        values, pulls = _tables(profile, domain, a, b)
+    else:
+        squares = unfused(lambda: by_product(left, right))
+        least = (squared_norms(left)[:, None] + squared_norms(right)[None]) * (1 / MAX_CANCELLATION)
+        losses.append(((squares <= least) & (a.labels[:, None] != b.labels[None])).any())
+        values, pulls = (
+            _stored(part, lambda: jnp.maximum(squares, least), a, b)
+            for part in (profile.values, profile.pulls)
+        )
 
     def masses(points: Array, weights: Array) -> Array:
         return jnp.column_stack([weights, weights[:, None] * points])
 
     moments = unfused(lambda: jnp.matmul(pulls, masses(right, b.weights), precision="highest"))
-    sums = [field(matvec(values, b.weights), left, moments)]
+    ends = [(matvec(values, b.weights), left, moments)]
     if both_ways:
         rows = unfused(lambda: masses(left, a.weights).T)
         moments = unfused(lambda: jnp.matmul(rows, pulls, precision="highest"))
-        sums.append(field(matvec(a.weights, values), right, moments.T))
-    return sums, ~near.any()
+        ends.append((matvec(a.weights, values), right, moments.T))
+    sums = []
+    for potential, points, moments in ends:
+        gradient = points * moments[:, :1] - moments[:, 1:]
+        forces, terms = (jnp.sqrt(squared_norms(v)) for v in (gradient, moments[:, 1:]))
+        losses.append((terms > MAX_CANCELLATION * jnp.maximum(forces, forces.mean())).any())
+        sums.append(jnp.column_stack([potential, gradient]))
+    return sums, jnp.stack(losses).any()

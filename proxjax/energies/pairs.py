@@ -117,10 +117,13 @@ def of_a_batch(
     def block(rows: tuple[Target, Array]) -> Array:
         targets, places = rows
 
-        def partners(shift: Array) -> tuple[Array, Array, None]:
-            start, length = places[0] + shift, len(places)
-            cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
-            return cut(columns, axis=1), cut(shares), None
+        pool = [
+            lax.dynamic_slice_in_dim(a, places[0], len(places) + size - 1, axis=-1)
+            for a in (columns, shares)
+        ]
+
+        def partners(shift: Array) -> tuple[Any, ...]:
+            return *(lax.dynamic_slice_in_dim(a, shift, len(places), axis=-1) for a in pool), None
 
         return _accumulate(W, targets, partners, jnp.arange(size, dtype=jnp.int32), 1)
 
@@ -163,13 +166,15 @@ def _accumulate(
 
     A CPU is several times as fast at this as at summing a table of the pairs.
     """
-    targets = targets._replace(theta=targets.theta.T, stand_in=targets.stand_in.T)
+    # Stored, or XLA would keep the coordinates last in memory, which is up to five times slower.
+    thetas, stand_ins = unfused(lambda: (targets.theta.T, targets.stand_in.T))
+    targets = targets._replace(theta=thetas, stand_in=stand_ins)
     term = jax.value_and_grad(functools.partial(_term, W))
     terms = jax.vmap(term, (1, COORDINATES_FIRST, axis, None), (0, 1))
 
     def meet(turn: Any) -> tuple[Array, Array]:
         partner, weight, index = partners(turn)
-        values, gradients = terms(targets.theta, targets, partner, index)
+        values, gradients = terms(thetas, targets, partner, index)
         return weight * values, jnp.atleast_2d(weight) * gradients
 
     meeting = trace(meet, jax.tree.map(lambda a: a[0], turns))

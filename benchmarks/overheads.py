@@ -99,7 +99,8 @@ def loop_rows() -> Iterator[list[Any]]:
 def loop() -> None:
     ratios = ["over by hand", "over `langevin_step`"]
     print_table(
-        ["job", "`step`, µs", *ratios, "its generator", "compile s (over by hand)"], loop_rows()
+        ["job", "`step`, µs", *ratios, "the scan's generator", "compile s (over by hand)"],
+        loop_rows(),
     )
 
 

@@ -99,8 +99,9 @@ def hidden(value: T) -> T:
 
 def largest(scores: Float[Array, " N"], count: int) -> Array:
     """The indices of the highest scores, or of all if there are no more than `count`."""
-    # Hidden, since a CPU sorts the whole array if the selection is merged with a later slice.
-    return hidden(lax.top_k(lax.stop_gradient(scores), min(count, len(scores))))[1]
+    # A CPU sorts the whole array unless it is in float32, or if it merges a later slice in.
+    scores = lax.stop_gradient(scores).astype(jnp.float32)
+    return hidden(lax.top_k(scores, min(count, len(scores)))[1])
 
 
 @jax.jit

@@ -97,11 +97,11 @@ def hidden(value: T) -> T:
     return lax.optimization_barrier(value)
 
 
-def largest(scores: Float[Array, " N"], count: int) -> Array:
-    """The indices of the highest scores, or of all if there are no more than `count`."""
+def largest(scores: Float[Array, "*rows N"], count: int) -> Array:
+    """The indices of each row's highest scores, or of all if there are no more than `count`."""
     # A CPU sorts the whole array unless it is in float32, or if it merges a later slice in.
     scores = lax.stop_gradient(scores).astype(jnp.float32)
-    return hidden(lax.top_k(scores, min(count, len(scores)))[1])
+    return hidden(lax.top_k(scores, min(count, scores.shape[-1]))[1])
 
 
 @jax.jit

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from proxjax._internal import blocks, distances, limits
 from proxjax._internal.meshes import vary
-from proxjax._internal.xla import squared_norms
+from proxjax._internal.xla import largest, squared_norms
 from proxjax.diagnostics.moments import bulk, priorities, sample, too_few, whitening
 from proxjax.domains import Domain, Sphere
 
@@ -171,8 +171,7 @@ def _neighbours(
     def nearest(rows: Array) -> Array:
         others = (rows[:, None] != indices[None]) & (weights > 0)[None]
         squares = jnp.where(others, distances.by_differences(fixed[rows], fixed), jnp.inf)
-        # XLA sorts the whole row unless it is in float32.
-        return lax.top_k(-squares.astype(jnp.float32), min(count, len(points)))[1]
+        return largest(-squares, count)
 
     near = blocks.map_rows(nearest, rows, 2 * len(points))
     others = near.astype(rows.dtype) != rows[:, None]

@@ -19,9 +19,7 @@ from proxjax.energies.field import Field
 
 ROUNDINGS = 8  # that may lie between 1 and the product of a unit vector with itself
 LOOP_ROWS = 64  # in a block of points that meets one partner at a time
-MAX_PICKS = (
-    8  # of single coordinates; in the loop, each one's derivative costs a pass over them all
-)
+MAX_PICKS = 8  # of single coordinates; in the loop, each costs a pass over them all
 
 Interaction = Callable[[Array, Array], Array]
 
@@ -109,8 +107,9 @@ def of_a_batch(
 
     The partners are drawn in proportion to their weights. Point i meets draws i to i + size - 1.
     """
-    drawn = _draw(key, lax.stop_gradient(weights), len(points) + size - 1)
-    columns, chances = unfused(lambda: particles[drawn].T), lax.stop_gradient(weights)
+    chances = lax.stop_gradient(weights)
+    drawn = _draw(key, chances, len(points) + size - 1)
+    columns = unfused(lambda: particles[drawn].T)
     # The same number for all; but this way it has the derivative in each partner's own weight.
     shares = weights[drawn] / chances[drawn] * (chances.sum() / size)
 
@@ -147,7 +146,7 @@ def _targets(points: Array, diagonal: Diagonal, movers: Array | None) -> Target:
 
 def _term(W: Interaction, theta: Array, target: Target, partner: Array, index: Any) -> Array:
     gap = jnp.sum((target.theta - partner) ** 2)
-    if isinstance(current_domain.get(), Sphere):  # only there, since it doubles the time
+    if isinstance(current_domain.get(), Sphere):  # only there, as it can cost ten times the time
         blur = 4 * (1 - target.diagonal.shrink)
         partner *= jnp.where((gap < blur / 2) | (gap > 4 - 2 * blur), target.diagonal.shrink, 1)
     same = gap == 0

@@ -11,6 +11,7 @@ from proxjax._internal.meshes import per_device
 from proxjax._internal.xla import when
 from proxjax.domains import Domain
 from proxjax.energies.base import Energy, Variation, treats_alike
+from proxjax.energies.potential import Potential
 from proxjax.energies.risk import Risk
 from proxjax.hyper import Hyper, Solver
 from proxjax.networks.mixture import combine, correlate, linearise, mix
@@ -35,7 +36,8 @@ def paper_step(
     - the cost is transposed, C_ij = |θ'_i - θ_j|².
     """
     squared = isinstance(energy, Risk) and energy.data.loss is optax.squared_error
-    if not squared and (find(Risk, energy) or not treats_alike(energy)):
+    flow = isinstance(energy, Potential) or (treats_alike(energy) and not find(Risk, energy))
+    if not (squared or flow):
         raise ValueError(
             "energy must be a Potential or a Risk with squared loss, for paper_step; "
             "Radial and Internal may stand for a Potential, or be added to one"

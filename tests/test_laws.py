@@ -1,6 +1,7 @@
 """The laws that every sampling step and every diagnostic obeys, in every space.
 
-A new step joins by a line in SAMPLERS, and a new diagnostic by one in READINGS.
+A new step joins by a line in SAMPLERS, a diagnostic by one in READINGS, and an energy by one in
+INTERACTIONS.
 """
 
 import functools
@@ -39,6 +40,12 @@ SAMPLERS = {
 READINGS = {
     "free_energy": lambda state, energy, _: pj.free_energy(state, energy, pj.Hyper(1, 1)),
     "density": lambda state, _, points: jnp.log(pj.density(state, points)).mean(),
+}
+# Each is made from a unit of length and the number of coordinates.
+INTERACTIONS = {
+    "pairs": lambda unit, _: pj.Radial(lambda r: jnp.exp(-r / unit)),
+    "lattice": lambda unit, _: pj.Radial(lambda r: jnp.exp(-((r / unit) ** 2) / 2), lattice=64),
+    "internal": lambda unit, p: pj.Internal(lambda d: d * (unit**p * d) ** 2, unit / 2),
 }
 
 
@@ -288,3 +295,30 @@ def test_a_drift_under_the_last_digit_is_not_lost(name, beta):
     expected = -0.2 - (np.expm1(-0.2) if name == "kinetic" else 0)
     shift = np.average(np.float64(state.particles[:, 0]) - 300, weights=state.weights)
     assert shift == pytest.approx(expected, rel=0.06 if beta == 100 else 0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["line", "plane", "cylinder"])
+@pytest.mark.parametrize("interaction", INTERACTIONS)
+def test_an_interaction_has_the_same_forces(interaction, name):
+    @jax.jit
+    def forces(state, frame):
+        energy = INTERACTIONS[interaction](frame[0], SPACES[name].columns)
+        value, _, gradient = pj.variation(state, energy, pj.Hyper(1, 1))
+        return value, frame[0] * gradient
+
+    def assert_same(state, frame, rows, law):
+        value, gradient = forces(state, frame)
+        assert value == pytest.approx(float(plain[0]), rel=1e-3), law
+        expected = plain[1][rows]
+        assert np.linalg.norm(gradient[rows] - expected) < 2e-3 * np.linalg.norm(expected), law
+
+    start, frame = case(name, Change(weights="half"), 0)
+    plain, counted = forces(start, frame), np.asarray(start.weights > 0)
+    for law in "small units", "large units", "origin":
+        assert_same(*case(name, LAWS[law]._replace(weights="half"), 0), counted, law)
+    among = start.replace(particles=start.particles[np.arange(SIZE) | 1])
+    assert_same(among, frame, counted, "weightless particles")
+    backwards = start.replace(particles=start.particles[::-1], weights=start.weights[::-1])
+    plain = plain[0], plain[1][::-1]
+    assert_same(backwards, frame, counted[::-1], "order")

@@ -149,8 +149,10 @@ def _by_products(
         values, pulls = _tables(profile, domain, a, b)
     else:
         squares = unfused(lambda: by_product(left, right))
-        least = (squared_norms(left)[:, None] + squared_norms(right)[None]) * (1 / MAX_CANCELLATION)
-        losses.append(((squares <= least) & (a.labels[:, None] != b.labels[None])).any())
+        # Only a near pair loses digits, and its two ends are about equally far from the centre.
+        least = squared_norms(left)[:, None] * (2 / MAX_CANCELLATION)
+        near = _stored(lambda s, own: ((s <= least) & ~own).astype(s.dtype), lambda: squares, a, b)
+        losses.append(matvec(near, jnp.ones_like(b.weights)).any())
         values, pulls = (
             _stored(part, lambda: jnp.maximum(squares, least), a, b)
             for part in (profile.values, profile.pulls)

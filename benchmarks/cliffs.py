@@ -4,19 +4,23 @@ python -m benchmarks.cliffs [a part of a function's name ...]
 """
 
 import functools
+import itertools
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import matplotlib.pyplot as plt
 import numpy as np
 
 import proxjax as pj
 from benchmarks.interactions import SPELLINGS, gaussian
 from benchmarks.measure import machine, print_table, race, seconds
-from benchmarks.scaling import DENSE, SOLVED, problem
-from proxjax import deep
+from benchmarks.scaling import DENSE, SOLVED, problem, table
+from proxjax import deep, plot
 
 SIZES = (500, 3), (5000, 3), (500, 30)  # particles and coordinates
 ROWS, LANES, STEPS = 400, 4, 10
@@ -35,7 +39,9 @@ def learning(step_fn: Any, hyper: pj.Hyper = WARM) -> Call:
 
 
 def inside(domain: Any, call: Call) -> Call:
-    return lambda state, risk: call(pj.init(jax.random.key(0), state.particles, domain=domain), risk)
+    return lambda state, risk: call(
+        pj.init(jax.random.key(0), state.particles, domain=domain), risk
+    )
 
 
 def as_network(state: pj.State) -> deep.Network:
@@ -92,6 +98,52 @@ CALLS: dict[str, Call] = {
 }
 
 
+def saved_and_loaded(state: pj.State, risk: pj.Risk) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        pj.train(state, risk, WARM, STEPS, checkpoint=f"{folder}/run", progress=False)
+        return pj.load(f"{folder}/run")
+
+
+def drawn(draw: Call) -> Call:
+    def call(state: pj.State, risk: pj.Risk) -> None:
+        figure = draw(state, risk).figure
+        figure.canvas.draw()
+        plt.close(figure)
+
+    return call
+
+
+def flat(state: pj.State, columns: int) -> pj.State:
+    return pj.init(jax.random.key(0), jnp.resize(state.particles, (len(state.weights), columns)))
+
+
+def modules(state: pj.State, risk: pj.Risk) -> Any:
+    make = functools.partial(eqx.nn.MLP, risk.data.x.shape[1], "scalar", 4, 1)
+    particles, neuron = pj.module_cloud(
+        lambda k: make(key=k), pj.step_key(state), len(state.weights)
+    )
+    return pj.predict(pj.init(jax.random.key(0), particles), risk.data.x, neuron)
+
+
+GRID = pj.grid(beta=[10, 100], step_size=[0.01, 0.05])
+ON_HOST: dict[str, Call] = {
+    "init": lambda s, _: pj.init(jax.random.key(0), s.particles.tolist()),
+    "module_cloud": modules,
+    "sweep": lambda s, r: pj.sweep(s, r, GRID, STEPS),
+    "study": lambda s, r: pj.study(lambda _: s, r, GRID, STEPS, seeds=2, progress=False),
+    "train and load": saved_and_loaded,
+    "duality_gap": lambda s, _: pj.duality_gap(flat(s, 2), BOWL, DENSE),
+    "plot.cloud": drawn(lambda s, _: plot.cloud(s)),
+    "plot.density": drawn(lambda s, _: plot.density(flat(s, 2))),
+    "plot.fitted_curve": drawn(
+        lambda s, r: plot.fitted_curve(flat(s, 3), r.data.x[:, 0], r.data.y)
+    ),
+    "plot.decision_boundary": drawn(
+        lambda s, _: plot.decision_boundary(flat(s, 4), table(ROWS, 2)[0], np.arange(ROWS) % 2)
+    ),
+}
+
+
 def total(result: Any) -> jax.Array:
     floats = [a for a in jax.tree.leaves(result) if jnp.issubdtype(a.dtype, jnp.floating)]
     return sum(jnp.sum(jnp.sin(a)) for a in floats)
@@ -111,7 +163,8 @@ def rows(names: list[str]) -> Iterator[list[Any]]:
     for name in names:
         for size, columns in SIZES:
             times = []
-            for call, lanes in ways(CALLS[name], *problem(size, ROWS, columns - 2)):
+            calls = ways((CALLS | ON_HOST)[name], *problem(size, ROWS, columns - 2))
+            for call, lanes in itertools.islice(calls, 1 if name in ON_HOST else None):
                 first = seconds(call)
                 times.append(f"{1e3 * np.min(race(call, rounds=3)) / lanes:.3g} ({first:.1f})")
             yield [name, f"{size:,} × {columns}", *times]
@@ -119,5 +172,7 @@ def rows(names: list[str]) -> Iterator[list[Any]]:
 
 if __name__ == "__main__":
     print(f"{machine()}; ms a call or a lane, and in brackets the first call's seconds")
-    chosen = [name for name in CALLS if any(part in name for part in sys.argv[1:] or [""])]
+    chosen = [
+        name for name in CALLS | ON_HOST if any(part in name for part in sys.argv[1:] or [""])
+    ]
     print_table(["function", "cloud", "eager", "`jit`", "`vmap`", "`grad`"], rows(chosen))

@@ -11,11 +11,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from proxjax._internal import checks
-from proxjax._internal.distances import by_differences
-from proxjax._internal.xla import squared_norms, unfused
+from proxjax._internal.distances import FEW_COORDINATES, by_differences
+from proxjax._internal.xla import squared_norms, unfused, when_cheap
 
 PERIODS_PER_WIDTH = 8  # a Gaussian under an eighth of a period wide has one image that counts
 QUADRATURE_NODES = 64
+NO_WALL = 1e3  # widths, at which distance a wall reflects nothing
 
 
 class Domain(eqx.Module):
@@ -176,15 +177,43 @@ class Box(Domain):
         return super().kernel_among(centre, centre + offsets, width, axis)
 
     def kernel(self, a: Array, b: Array, width: Array) -> Array:
-        rows, widths = unfused(lambda: b.T), jnp.broadcast_to(width, b.shape[1:])
-        factors = (
-            self.kernel_along(a[:, k, None], rows[k][None], widths[k], k) for k in range(len(rows))
-        )
-        return functools.reduce(jnp.multiply, factors)
+        """The product of `kernel_along`, for points inside, in far fewer exponentials."""
+        scales = jnp.broadcast_to(1 / width, b.shape[1:])
+        direct = jnp.exp(-0.5 * self._scaled_squares(a, b, scales))
+        walled = ~self.periodic & (jnp.isfinite(self.low) | jnp.isfinite(self.high))
+
+        def rooms(points: Array) -> Float[Array, "p 2 N"]:
+            """The distances to both walls, in widths."""
+            low, high = self._bounds()[:2]
+            gaps = jnp.stack([points.T - low[:, None], high[:, None] - points.T], axis=1)
+            exists = jnp.isfinite(jnp.stack([self.low, self.high], axis=1)) & walled[:, None]
+            return jnp.where(exists[..., None], gaps.clip(0) * scales[:, None, None], NO_WALL)
+
+        def reflect(kernel: Array, both: tuple[Array, Array]) -> tuple[Array, None]:
+            # The nearest mirror image over the direct path, in one coordinate.
+            products = (u[:, None] * v[None] for u, v in zip(*both, strict=True))
+            return kernel * (1 + jnp.exp(-2 * jnp.minimum(*products))), None
+
+        def reflected() -> Array:
+            both = unfused(lambda: (rooms(a), rooms(b)))
+            return jax.lax.scan(reflect, direct, both, unroll=FEW_COORDINATES)[0]
+
+        return when_cheap(walled.any(), reflected, direct)
 
     def squared_distances(self, a: Array, b: Array) -> Array:
-        rows = unfused(lambda: b.T)
-        squares = (self.difference(a[:, k, None], rows[k][None], k) ** 2 for k in range(len(rows)))
+        return self._scaled_squares(a, b, jnp.ones(b.shape[1], b.dtype))
+
+    def _scaled_squares(self, a: Array, b: Array, scales: Float[Array, " p"]) -> Array:
+        period = self._bounds()[3]
+        # Stored, or XLA would work each of them out again for every pair.
+        rows, period, turns, scales = unfused(
+            lambda: (b.T, period, jnp.where(self.periodic, 1 / period, 0), scales)
+        )
+        gaps = (a[:, k, None] - row[None] for k, row in enumerate(rows))
+        squares = (
+            ((gap - period[k] * jnp.round(gap * turns[k])) * scales[k]) ** 2
+            for k, gap in enumerate(gaps)
+        )
         return functools.reduce(jnp.add, squares)
 
     def is_direct(self, points: Array, offsets: Array) -> Array:
@@ -254,7 +283,7 @@ def _wrapped(gap: Array, period: Array, wraps: Array) -> Array:
     return gap - jnp.where(wraps, period, 0) * jnp.round(gap / period)
 
 
-def _log_unit_ball(dimension: int) -> float:
+def log_unit_ball(dimension: int) -> float:
     return dimension / 2 * math.log(math.pi) - math.lgamma(dimension / 2 + 1)
 
 
@@ -263,5 +292,5 @@ def _log_cap(angle: Array, columns: int, concentration: Any) -> Array:
     nodes, weights = checks.cast(np.polynomial.legendre.leggauss(QUADRATURE_NODES), angle.dtype)
     phi = angle * (nodes + 1) / 2
     terms = (columns - 2) * jnp.log(jnp.sin(phi)) - 2 * concentration * jnp.sin(phi / 2) ** 2
-    equator = math.log(columns - 1) + _log_unit_ball(columns - 1)
+    equator = math.log(columns - 1) + log_unit_ball(columns - 1)
     return equator + jnp.log(angle / 2) + jax.nn.logsumexp(terms + jnp.log(weights))

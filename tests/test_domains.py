@@ -149,3 +149,27 @@ def test_checkpoints_keep_the_domain(tmp_path, domain):
 def test_mistakes_are_named(message, call):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.slow
+def test_a_boxs_kernel_sums_the_images_of_each_coordinate():
+    low, high = np.array([0, 0, -np.inf, 1, -np.inf, -3]), np.array([4, 8, 2, np.inf, np.inf, 3])
+    rng, width = np.random.default_rng(0), np.float32([0.5, 0.9, 2, 1, 3, 0.7])
+    x = rng.uniform(np.maximum(low, -4), np.minimum(high, 9), (200, 6))
+    x[0, 0], x[1, 2] = 0, 2  # on walls
+    state = pj.init(KEY, x, domain=pj.Box(low, high, np.arange(6) == 1))
+    x = np.float64(state.particles).T
+    images = [
+        [x[0], -x[0], 8 - x[0]],
+        [x[1], x[1] + 8, x[1] - 8],
+        [x[2], 4 - x[2]],
+        [x[3], 2 - x[3]],
+        [x[4]],
+        [x[5], -6 - x[5], 6 - x[5]],
+    ]
+    factors = [
+        sum(np.exp(-(((own[:, None] - image) / w) ** 2) / 2) for image in some)
+        for own, some, w in zip(x, images, width, strict=True)
+    ]
+    found = jax.jit(lambda s: s.domain.kernel(s.particles, s.particles, width))(state)
+    np.testing.assert_allclose(found, np.prod(factors, axis=0), rtol=1e-4, atol=1e-5)

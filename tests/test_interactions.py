@@ -10,6 +10,7 @@ from helpers import KEY, WARM, assert_identical, bowl, lane, normal
 from test_gradients import assert_matches_differences
 
 import proxjax as pj
+from proxjax._internal.program import at_root
 from proxjax.energies import radial_pairs
 
 slow = pytest.mark.slow
@@ -91,6 +92,27 @@ def test_every_pair_is_summed_exactly(monkeypatch, strict, name, dimension):
         assert found.value == pytest.approx(np.dot(state.weights, expected[0]) / 2, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("k", "needs_root"),
+    [
+        (gaussian, False),
+        (lambda r: jnp.exp(-0.5 * (r / 0.3) ** 2), False),
+        (lambda r: 1 / (1 + jnp.square(-3 * r) + r * (r / 2)), False),
+        (lambda r: r * r * r + (2 / r) ** 2 + (r + 1) ** 2 + r / (2 * r), True),
+        (lambda r: jnp.sum((r * jnp.arange(3.0)) ** 2) + (2 * r) ** -2, True),
+        (lambda r: jnp.where(r < 1, r * r, jax.nn.relu(r - 2)), True),
+        (lambda r: r, True),
+    ],
+)
+def test_a_profile_is_the_same_as_a_function_of_the_square(k, needs_root):
+    def both(function):
+        return jax.jit(jax.vmap(jax.value_and_grad(function)))
+
+    squares, ours = jnp.logspace(-3, 1, 9), both(functools.partial(at_root, k))
+    np.testing.assert_allclose(ours(squares), both(lambda s: k(s**0.5))(squares), rtol=2e-5)
+    assert ("stablehlo.sqrt" in ours.lower(squares).as_text()) == needs_root
+
+
 @slow
 @pytest.mark.parametrize("dimension", [2, 12])
 def test_however_w_is_spelled_it_has_the_same_field(dimension):
@@ -103,6 +125,10 @@ def test_however_w_is_spelled_it_has_the_same_field(dimension):
         energy = pj.Potential(no_force, W)
         assert_field(pj.variation(state, energy, WARM), exact(state, "log"), 1e-5)
         assert_field(pj.field(state, energy, WARM, points), exact(state, "log", points), 1e-5)
+    smooth = pj.Potential(
+        no_force, lambda u, v: jnp.exp(-sum((u[k] - v[k]) ** 2 for k in range(dimension)) / 2)
+    )
+    assert_field(pj.variation(state, smooth, WARM), exact(state, "gaussian"), 1e-5)
 
 
 @slow
@@ -375,6 +401,17 @@ def test_sweeps_and_checkpoints(tmp_path, name):
     )
     lanes = pj.sweep(start, energy, pj.grid(beta=[1, 2], step_size=0.05), 6, **options)[0]
     np.testing.assert_allclose(lane(lanes, 1).particles, whole[0].particles, atol=1e-4)
+
+
+@slow
+def test_a_sweep_of_small_clouds_holds_one_large_lattice_at_a_time():
+    def scratch(lanes):
+        grid = pj.grid(beta=np.arange(1.0, lanes + 1), step_size=0.01)
+        job = cloud(20, 3), pj.Internal(jnp.square, 0.5), grid, 2
+        sweep = jax.jit(lambda: pj.sweep(*job, step_fn=pj.langevin_step))
+        return sweep.lower().compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(100) < 1.5 * scratch(1)
 
 
 @slow

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -183,3 +184,33 @@ def split_product(program: Program, varying: int) -> tuple[Program, Program] | N
         Program([one, *program.constants], factor, program.outputs),
         Program(program.constants, varied, scalar),
     )
+
+
+def at_root(function: Callable[[Any], Any], square: Any) -> Any:
+    """`function(r)` for the one number r = √square, with `square` wherever it would square r.
+
+    A Gaussian then needs no root, nor its derivative a division, which cost a third of its time.
+    """
+    root = jnp.sqrt(square)
+    program = trace(function, root)
+    jaxpr = program.jaxpr
+    values = dict(zip(jaxpr.invars, [*program.constants, root], strict=True))
+    factors = {jaxpr.invars[-1]: jnp.ones_like(root)}  # of the values that are multiples of r
+
+    def read(known: dict, outputs: Any, *equations: Any) -> list[Any]:
+        part = jaxpr.replace(invars=list(known), outvars=outputs, eqns=list(equations))
+        return jax.core.eval_jaxpr(part, (), *known.values())
+
+    for equation in jaxpr.eqns:
+        name, outputs = equation.primitive.name, equation.outvars
+        places = [
+            i for i, v in enumerate(equation.invars) if isinstance(v, core.Var) and v in factors
+        ]
+        power = {"mul": 1, "square": 2, "integer_pow": equation.params.get("y")}.get(name, 0)
+        if power * len(places) == 2:
+            values[outputs[0]] = read(values | factors, outputs, equation)[0] * square
+            continue
+        if len(places) == 1 and places[0] in LINEAR_IN.get(name, ()):
+            factors[outputs[0]] = read(values | factors, outputs, equation)[0]
+        values.update(zip(outputs, read(values, outputs, equation), strict=True))
+    return read(values, jaxpr.outvars)[0]

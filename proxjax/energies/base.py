@@ -136,6 +136,10 @@ class OnLattice(Summable):
     def has_lattice(self) -> bool:
         return True
 
+    def numbers_held(self, columns: int) -> int:
+        """About how many numbers its lattice takes at once, for a cloud of so many coordinates."""
+        raise NotImplementedError
+
 
 def unless_coarse(fine: Any, result: T) -> T:
     """The result, or else NaN, which no sum of energies or plain function around them can hide."""

@@ -16,7 +16,7 @@ from proxjax._internal import blocks, checks, limits, splines
 from proxjax._internal.functions import Function, hold
 from proxjax._internal.meshes import per_device
 from proxjax._internal.xla import largest, matvec, when_cheap
-from proxjax.domains import Box, Domain, Sphere
+from proxjax.domains import Box, Domain, Sphere, log_unit_ball
 from proxjax.energies import bulk
 from proxjax.energies.base import OnLattice, Variation, current_domain, scalar, unless_coarse
 from proxjax.energies.field import Field
@@ -73,6 +73,13 @@ class Internal(OnLattice):
     def f(self) -> Callable[[Array], Array]:
         return self._f.value
 
+    def numbers_held(self, columns: int) -> int:
+        return COPIES * self._side(columns) ** columns
+
+    def _side(self, columns: int) -> int:
+        bulk.require_few_columns("Internal", columns)
+        return ((self.lattice or SIDES[columns]) + 1) // 2 * 2
+
     @per_device
     def __call__(
         self, particles: Float[Array, "N p"], weights: Float[Array, " N"], key: PRNGKeyArray
@@ -96,12 +103,10 @@ class Internal(OnLattice):
     ) -> tuple[Variation, Bool[Array, ""]]:
         """With the field at the points; and whether the lattice was large enough."""
         columns, dtype, domain = particles.shape[1], particles.dtype, current_domain.get()
-        bulk.require_few_columns("Internal", columns)
         if isinstance(domain, Sphere):
             raise ValueError("domain must be free, a Box or Periodic for Internal, got a Sphere")
-        side = ((self.lattice or SIDES[columns]) + 1) // 2 * 2
-        limits.require_memory({"lattice is too large": COPIES * side**columns * dtype.itemsize})
-        width = jnp.asarray(self.width, dtype)
+        limits.require_memory({"lattice is too large": self.numbers_held(columns) * dtype.itemsize})
+        side, width = self._side(columns), jnp.asarray(self.width, dtype)
 
         centre, members, _ = bulk.find_bulk(domain, particles, weights)
         middle = centre + bulk.bounds(bulk.coordinates(domain, particles, centre), members).mean(0)
@@ -186,13 +191,7 @@ def _integral(f: Callable[[Array], Array], cells: Cells, width: Array, masses: A
 def _of_one_blob(f: Callable[[Array], Array], width: Array, columns: int, mass: Array) -> Array:
     nodes, shares = np.polynomial.legendre.leggauss(QUADRATURE_NODES)
     radii = BLOB_RADIUS * (nodes + 1) / 2
-    shells = (
-        BLOB_RADIUS
-        * shares
-        * radii ** (columns - 1)
-        * math.pi ** (columns / 2)
-        / math.gamma(columns / 2)
-    )
+    areas = columns * math.exp(log_unit_ball(columns)) * radii ** (columns - 1)
     heights = np.exp(-(radii**2) / 2) / (2 * math.pi) ** (columns / 2)
-    shells, heights = checks.cast((shells, heights), mass.dtype)
+    shells, heights = checks.cast((BLOB_RADIUS / 2 * shares * areas, heights), mass.dtype)
     return width**columns * jnp.sum(shells * elementwise(f, mass * heights / width**columns))

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from proxjax._internal import blocks, limits
 from proxjax._internal.meshes import vary, zeros
 from proxjax._internal.program import count_primitive, trace
-from proxjax._internal.xla import by_backend, matvec, unfused
+from proxjax._internal.xla import any_lane, by_backend, matvec, unfused
 from proxjax.domains import Sphere
 from proxjax.energies.base import current_domain
 from proxjax.energies.field import Field
@@ -76,12 +76,12 @@ def of_all(
 
         return blocks.map_blocks(block, targets, LOOP_ROWS)
 
-    def in_tables() -> Array:
+    def in_tables(term: Callable[..., Array] = _term) -> Array:
         columns = unfused(lambda: particles.T)  # the long axis last, or a CPU will not vectorise
 
         def at(target: Target) -> Array:
             def total(theta: Array) -> Array:
-                each = jax.vmap(functools.partial(_term, W, theta, target), (1, 0))
+                each = jax.vmap(functools.partial(term, W, theta, target), (1, 0))
                 return matvec(each(columns, indices), weights)
 
             value, gradient = jax.value_and_grad(total)(target.theta)
@@ -89,9 +89,14 @@ def of_all(
 
         return blocks.map_rows(jax.vmap(at), targets, particles.size)
 
-    if count_primitive(trace(jax.grad(W), points[0], points[0]), "pad") > MAX_PICKS:
-        return Field.of(in_tables())
-    return Field.of(by_backend(cpu=in_a_loop, accelerator=in_tables))
+    def guarded_if_singular() -> Array:
+        # The guard makes XLA store a table for each coordinate that W picks.
+        singular = any_lane(~targets.diagonal.smooth.all())
+        return lax.cond(singular, in_tables, functools.partial(in_tables, _unguarded))
+
+    picks = count_primitive(trace(jax.grad(W), points[0], points[0]), "pad")
+    cpu = guarded_if_singular if picks > MAX_PICKS else in_a_loop
+    return Field.of(by_backend(cpu=cpu, accelerator=in_tables))
 
 
 def of_a_batch(
@@ -158,6 +163,10 @@ def _term(W: Interaction, theta: Array, target: Target, partner: Array, index: A
     return jnp.where(singular, target.diagonal.value, value)
 
 
+def _unguarded(W: Interaction, theta: Array, target: Target, partner: Array, index: Any) -> Array:
+    return W(theta, partner)
+
+
 def _accumulate(
     W: Interaction, targets: Target, partners: Callable[[Any], tuple], turns: Any, axis: int | None
 ) -> Float[Array, "M 1+p"]:
@@ -178,10 +187,13 @@ def _accumulate(
 
     meeting = trace(meet, jax.tree.map(lambda a: a[0], turns))
     start = jax.tree.map(zeros, meeting.outputs)
-    sums = lax.scan(
-        lambda sums, turn: (jax.tree.map(jnp.add, sums, meeting(turn)), None), start, turns
-    )
-    return jnp.column_stack([sums[0][0], sums[0][1].T])
+    again = jax.checkpoint(meeting.__call__, prevent_cse=False)  # so a gradient stores no pairs
+
+    def add(sums: tuple[Array, Array], turn: Any) -> tuple[tuple[Array, Array], None]:
+        return jax.tree.map(jnp.add, sums, again(turn)), None
+
+    values, gradients = lax.scan(add, start, turns)[0]
+    return jnp.column_stack([values, gradients.T])
 
 
 def _draw(key: PRNGKeyArray, weights: Float[Array, " N"], count: int) -> Int[Array, " count"]:

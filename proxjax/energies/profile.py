@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, DTypeLike, Float
 
+from proxjax._internal.program import at_root
+
 SPARE = 0.0371  # a distance to stand in for 0, at which k is likely to be defined
 NEARLY_ZERO = 1e-9, 1e-7
 VANISHING = 2.0**-12  # of a scale
@@ -47,13 +49,16 @@ class Profile(NamedTuple):
     def values(self, squares: Array, own: Array | bool = False) -> Array:
         """k at these squared distances. `own` marks a particle paired with itself."""
         same = own | (squares == 0)
-        return jnp.where(same, self.at_zero, elementwise(self.k, _distances(squares, same)))
+        return jnp.where(same, self.at_zero, elementwise(self._of_square, _apart(squares, same)))
 
     def pulls(self, squares: Array, own: Array | bool = False) -> Array:
         """k'(r)/r, by which a pair's difference is multiplied for its gradient."""
         same = own | (squares == 0)
-        pulls = elementwise(lambda r: self.slope(r) / r, _distances(squares, same))
+        pulls = 2 * elementwise(_derivative(self._of_square), _apart(squares, same))
         return jnp.where(same, jnp.where(own, 0, self.curvature), pulls)
+
+    def _of_square(self, square: Array) -> Array:
+        return at_root(self.k, square)
 
 
 def profile_of(k: Callable[[Array], Array], dtype: DTypeLike) -> Profile:
@@ -83,6 +88,6 @@ def _derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda r: jax.jvp(function, (r,), (jnp.ones_like(r),))[1]
 
 
-def _distances(squares: Array, same: Array) -> Array:
+def _apart(squares: Array, same: Array) -> Array:
     # A singular pair is replaced, and not only masked: its derivative would still be NaN.
-    return jnp.sqrt(jnp.where(same, SPARE**2, squares))
+    return jnp.where(same, SPARE**2, squares)

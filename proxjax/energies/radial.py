@@ -65,6 +65,9 @@ class Radial(OnLattice):
     def has_lattice(self) -> bool:
         return self.lattice is not None
 
+    def numbers_held(self, columns: int) -> int:
+        return COPIES * (2 * (self.lattice or 0)) ** columns
+
     @per_device
     def __call__(
         self, particles: Float[Array, "N p"], weights: Float[Array, " N"], key: PRNGKeyArray
@@ -90,8 +93,8 @@ class Radial(OnLattice):
         profile = profile_of(functools.partial(scalar, "k", self.k), cloud.points.dtype)
         if self.lattice is not None:
             bulk.require_few_columns("a lattice", columns, "; use batch_size instead")
-            nodes = COPIES * (2 * self.lattice) ** columns
-            limits.require_memory({"lattice is too large": nodes * cloud.points.dtype.itemsize})
+            held = self.numbers_held(columns) * cloud.points.dtype.itemsize
+            limits.require_memory({"lattice is too large": held})
             return on_lattice(profile, domain, self.lattice, cloud, targets)
         if self.batch_size is not None and self.batch_size < size:
             W = functools.partial(_between, profile, domain)

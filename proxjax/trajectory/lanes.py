@@ -13,13 +13,14 @@ from jaxtyping import Array, Int
 from proxjax._internal import functions, limits
 from proxjax._internal.jit import afresh, jitted, prepare
 from proxjax._internal.xla import on_cpu
+from proxjax.energies.base import OnLattice
 from proxjax.hyper import Hyper
 from proxjax.state import clouds_in
 from proxjax.steps.contract import working_bytes
 from proxjax.trajectory.history import History
 from proxjax.trajectory.scan import Job, Schedule, scan_steps
 
-# Lanes are vmapped while together they hold no more pairs than this, and otherwise take turns.
+# Lanes are vmapped while together they hold no more pairs and nodes than this, or take turns.
 CPU_PAIRS, ACCELERATOR_PAIRS = 2**17, 2**28
 STATE_COPIES = 3  # the start, the latest and the next
 
@@ -142,5 +143,8 @@ def _first(size: int, tree: Any) -> Any:
 def _batch_size(lanes: int, state: Any, energy: Any) -> int:
     particles = max(cloud.weights.shape[-1] for cloud in clouds_in(state))
     rows = max([len(a) for a in functions.partition(energy)[0] if a.ndim], default=1)
-    most = (CPU_PAIRS if on_cpu() else ACCELERATOR_PAIRS) // (particles * max(particles, rows))
+    columns = clouds_in(state)[0].particles.shape[-1]
+    lattices = sum(part.numbers_held(columns) for part in functions.find(OnLattice, energy))
+    each = particles * max(particles, rows) + lattices
+    most = (CPU_PAIRS if on_cpu() else ACCELERATOR_PAIRS) // each
     return math.ceil(lanes / math.ceil(lanes / max(most, 1)))

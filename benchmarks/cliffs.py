@@ -25,6 +25,7 @@ from proxjax import deep, plot
 SIZES = (500, 3), (5000, 3), (500, 30)  # particles and coordinates
 ROWS, LANES, STEPS = 400, 4, 10
 BOWL, WARM = pj.Potential(lambda u: u @ u / 2), pj.Hyper(100, 0.05, weight_decay=0.01)
+PENALISED = pj.Hyper(1, 0.05, weight_decay=1)
 STEP_NAMES = "langevin", "kinetic", "metropolis", "birth_death", "conic"
 
 Call = Callable[[pj.State, pj.Risk], Any]
@@ -132,7 +133,7 @@ ON_HOST: dict[str, Call] = {
     "sweep": lambda s, r: pj.sweep(s, r, GRID, STEPS),
     "study": lambda s, r: pj.study(lambda _: s, r, GRID, STEPS, seeds=2, progress=False),
     "train and load": saved_and_loaded,
-    "duality_gap": lambda s, _: pj.duality_gap(flat(s, 2), BOWL, DENSE),
+    "duality_gap": lambda s, _: pj.duality_gap(flat(s, 3), pj.Risk(*table(ROWS, 1)), PENALISED),
     "plot.cloud": drawn(lambda s, _: plot.cloud(s)),
     "plot.density": drawn(lambda s, _: plot.density(flat(s, 2))),
     "plot.fitted_curve": drawn(

@@ -143,8 +143,10 @@ class Box(Domain):
     def travel(self, points: Array, velocities: Array, time: Any) -> tuple[Array, Array]:
         low, high, closed, period = (a[None] for a in self._bounds())
         free = points + time * velocities
-        free -= jnp.where(closed, period * jnp.floor((free - low) / period), 0)
         walled = ~self.periodic[None]
+        # A point just past a wall is only reflected: a detour by a far one would cost its digits.
+        turns = jnp.floor((free - low) / period + 0.25 * walled.astype(free.dtype))
+        free -= jnp.where(closed, period * turns, 0)
         under, over = walled & (free < self.low[None]), walled & (free > self.high[None])
         folded = jnp.where(under, 2 * low - free, jnp.where(over, 2 * high - free, free))
         # Rounding can leave a point just outside.
@@ -166,10 +168,10 @@ class Box(Domain):
     def kernel_along(self, a: Array, b: Array, width: Array, axis: int) -> Array:
         low, high, closed, period = (part[axis] for part in self._bounds())
         has_low, has_high = jnp.isfinite(self.low[axis]), jnp.isfinite(self.high[axis])
-        wall = jnp.where(has_low, low, high)
+        below, above = (a - low) + (b - low), (high - a) + (high - b)
+        nearer = jnp.where(has_low & (~has_high | (below < above)), below, above)
         direct, mirrored = (
-            jnp.exp(_wrapped(gap, period, closed) ** 2 * (-0.5 / width**2))
-            for gap in (a - b, (a - wall) + (b - wall))
+            jnp.exp(gap**2 * (-0.5 / width**2)) for gap in (_wrapped(a - b, period, closed), nearer)
         )
         return direct + jnp.where((has_low | has_high) & ~self.periodic[axis], mirrored, 0)
 

@@ -154,7 +154,7 @@ def test_mistakes_are_named(message, call):
 @pytest.mark.slow
 def test_a_boxs_kernel_sums_the_images_of_each_coordinate():
     low, high = np.array([0, 0, -np.inf, 1, -np.inf, -3]), np.array([4, 8, 2, np.inf, np.inf, 3])
-    rng, width = np.random.default_rng(0), np.float32([0.5, 0.9, 2, 1, 3, 0.7])
+    rng, width = np.random.default_rng(0), np.float32([0.5, 0.6, 2, 1, 3, 0.7])
     x = rng.uniform(np.maximum(low, -4), np.minimum(high, 9), (200, 6))
     x[0, 0], x[1, 2] = 0, 2  # on walls
     state = pj.init(KEY, x, domain=pj.Box(low, high, np.arange(6) == 1))
@@ -173,3 +173,17 @@ def test_a_boxs_kernel_sums_the_images_of_each_coordinate():
     ]
     found = jax.jit(lambda s: s.domain.kernel(s.particles, s.particles, width))(state)
     np.testing.assert_allclose(found, np.prod(factors, axis=0), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [300, 1000])
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_far_wall_changes_nothing_at_a_near_one(side, size):
+    x, hyper = side * uniform(size, 1, 0, 0.2), pj.Hyper(1, 1e-3)
+    (alone, _), (found, info) = (
+        pj.step(pj.init(KEY, x, domain=pj.Box(*sorted([0, side * far]))), FREE, hyper)
+        for far in (np.inf, 1e8)
+    )
+    assert not info.skipped
+    np.testing.assert_allclose(found.particles, alone.particles, atol=1e-7)
+    np.testing.assert_allclose(found.weights, alone.weights, rtol=1e-4)

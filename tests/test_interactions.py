@@ -372,6 +372,36 @@ def test_gradients_through_a_run(monkeypatch, x64, name, dimension):
 
 
 @slow
+@pytest.mark.parametrize("power", [0.5, 1, 2.5])
+@pytest.mark.parametrize("radial", [True, False])
+def test_a_length_scale_has_a_gradient_whatever_happens_at_zero(radial, power):
+    x = np.r_[normal(5, 2), [[0, 0]]]
+    distances = np.linalg.norm(x[:, None] - x, axis=2)
+
+    def value(scale, height):
+        def k(r):
+            return height * jnp.exp(-((r / scale) ** power))
+
+        def W(u, v):
+            return height * jnp.exp(-(jnp.linalg.norm((u - v) / scale) ** power))
+
+        energy = pj.Radial(k) if radial else pj.Potential(no_force, W)
+        found = pj.variation(pj.init(KEY, x), energy, WARM)
+        return found.value + 0 * found.gradient.sum()
+
+    terms = np.exp(-(distances**power)) / 2
+    expected = np.mean(terms * power * distances**power), terms.mean()
+    np.testing.assert_allclose(jax.jit(jax.grad(value, (0, 1)))(1.0, 1.0), expected, rtol=5e-3)
+
+
+@slow
+def test_an_interaction_has_its_limit_where_its_formula_has_none():
+    state = pj.init(KEY, np.r_[normal(20, 3), [[0, 0, 0]]])
+    energy = pj.Potential(no_force, lambda u, v: PROFILES["sinc"][0](jnp.linalg.norm(u - v)))
+    assert_field(pj.variation(state, energy, WARM), exact(state, "sinc"), 1e-5)
+
+
+@slow
 @pytest.mark.parametrize(
     ("name", "same"),
     [

@@ -310,8 +310,8 @@ def test_an_interaction_has_the_same_forces(interaction, name):
     def assert_same(state, frame, rows, law):
         value, gradient = forces(state, frame)
         assert value == pytest.approx(float(plain[0]), rel=1e-3), law
-        expected = plain[1][rows]
-        assert np.linalg.norm(gradient[rows] - expected) < 2e-3 * np.linalg.norm(expected), law
+        expected = plain[1][rows]  # up to the error of a lattice, which may be laid elsewhere
+        assert np.linalg.norm(gradient[rows] - expected) < 0.01 * np.linalg.norm(expected), law
 
     start, frame = case(name, Change(weights="half"), 0)
     plain, counted = forces(start, frame), np.asarray(start.weights > 0)

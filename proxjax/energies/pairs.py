@@ -18,6 +18,7 @@ from proxjax.energies.base import current_domain
 from proxjax.energies.field import Field
 
 ROUNDINGS = 8  # that may lie between 1 and the product of a unit vector with itself
+LEAST_SIZE = 1e-9  # of a coordinate, for a few roundings of it to make a distance
 LOOP_ROWS = 64  # in a block of points that meets one partner at a time
 MAX_PICKS = 8  # of single coordinates; in the loop, each costs a pass over them all
 
@@ -215,20 +216,25 @@ def _on_diagonal(W: Callable[..., Array], theta: Array) -> Diagonal:
     """From W at (θ, θ) and around it, since rounding may hide a singularity at the point itself."""
     near = ROUNDINGS * float(jnp.finfo(theta.dtype).eps)
 
-    def probe(factor: Array) -> tuple[Array, Array]:
-        slope = jax.value_and_grad(lambda a: W(a, factor * theta))
+    sizes = jnp.where(jnp.abs(theta) < LEAST_SIZE, LEAST_SIZE, theta)
+
+    def probe(nudge: Array) -> tuple[Array, Array]:
+        slope = jax.value_and_grad(lambda a: W(a, theta + nudge * sizes))
         (value, gradient), (_, curvature) = jax.jvp(slope, (theta,), (jnp.ones_like(theta),))
         return value, jnp.isfinite(value + gradient + curvature).all()
 
-    factors = 1 + near * jnp.array([0, 1, -1, -16, -256], theta.dtype)
-    values, regular = lax.stop_gradient(jax.vmap(probe)(factors))
+    nudges = near * jnp.array([0, 1, -1, -16, -256], theta.dtype)
+    values, regular = lax.stop_gradient(jax.vmap(probe)(nudges))
     ends = ~regular[1] & regular[2]
     # Towards a limit the increments dwindle; towards a pole or a logarithm's they do not.
     nearer, further = jnp.abs(values[2] - values[3]), jnp.abs(values[3] - values[4])
     settles = nearer <= further / 2 + 1e-3 * jnp.abs(values[2])
-    finite = jnp.where(ends | regular[0], settles, jnp.isfinite(values[0]))
+    no_formula = jnp.isnan(values[0]) & jnp.isfinite(values[2])  # as for sin(r)/r
+    finite = jnp.where(ends | regular[0] | no_formula, settles, jnp.isfinite(values[0]))
     shrink = jnp.where(ends, 1 - near, jnp.ones((), theta.dtype))
-    value = W(theta, jnp.where(finite, shrink * theta, _beside(theta, shrink)))
+    # Derivatives in W's parameters are taken just off the point, where they are not NaN.
+    value = W(theta, jnp.where(finite, theta - near * sizes, _beside(theta, shrink)))
+    value += lax.stop_gradient(jnp.where(ends | no_formula, 0, values[0] - value))
     return Diagonal(regular[0] & ~ends & settles, jnp.where(finite, value, 0), shrink)
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, DTypeLike, Float
 from proxjax._internal.program import at_root
 
 SPARE = 0.0371  # a distance to stand in for 0, at which k is likely to be defined
-NEARLY_ZERO = 1e-9, 1e-7
+NEARLY_ZERO, JUST_OFF = (1e-9, 1e-7), 1e-15
 VANISHING = 2.0**-12  # of a scale
 SAMPLES, JUMP = 64, 0.1  # of k' within a scale; and the least jump, as a share of its largest
 
@@ -71,10 +71,12 @@ def profile_of(k: Callable[[Array], Array], dtype: DTypeLike) -> Profile:
     # A formula such as sin(r)/r or r log r has a limit, but gives NaN.
     has_limit = jnp.isnan(at_zero) & (jnp.abs(nearer - near) <= 1e-5 * (1 + jnp.abs(near)))
     bounded, smooth = jnp.isfinite(at_zero) | has_limit, (slope == 0) & jnp.isfinite(bend)
-    # Evaluated again where they are finite, or derivatives in k's parameters would be NaN.
-    place = jnp.where(has_limit, NEARLY_ZERO[0], jnp.where(bounded, zero, SPARE))
-    curvature = jnp.where(smooth, second(jnp.where(smooth, zero, SPARE)), 0)
-    return Profile(k, bounded, jnp.where(bounded, k(place), 0), curvature)
+    # Evaluated again off 0, where derivatives in k's parameters may be NaN.
+    place = jnp.where(has_limit, NEARLY_ZERO[0], jnp.where(bounded, zero + JUST_OFF, SPARE))
+    curvature = jnp.where(smooth, second(jnp.where(smooth, place, SPARE)), 0)
+    value = k(place)
+    value += lax.stop_gradient(jnp.where(has_limit, 0, at_zero - value))
+    return Profile(k, bounded, jnp.where(bounded, value, 0), curvature)
 
 
 def elementwise(function: Callable[[Array], Array], table: Array) -> Array:

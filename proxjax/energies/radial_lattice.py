@@ -60,7 +60,8 @@ def on_lattice(
 
     # Targets outside it: a few are summed over pairs, and any more get a wider lattice.
     covered = main.covers(places, side)
-    lone = largest(jnp.where(covered, -1, bulk.reach(places)), bulk.STRAGGLERS)
+    claims = jnp.where(targets.weights != 0, jnp.inf, bulk.reach(places))  # stragglers come first
+    lone = largest(jnp.where(covered, -1, claims), bulk.STRAGGLERS)
     rest = (~covered).at[lone].set(False)
     both = bulk.bounds(
         jnp.concatenate([box.T, places], axis=1), jnp.append(jnp.ones(2, bool), rest)

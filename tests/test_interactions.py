@@ -395,6 +395,21 @@ def test_a_length_scale_has_a_gradient_whatever_happens_at_zero(radial, power):
 
 
 @slow
+@pytest.mark.parametrize("power", [1, 12])
+@pytest.mark.parametrize("radial", [True, False])
+def test_a_pole_that_is_guarded_by_hand_stays_out_of_the_energy(radial, power):
+    def value(height):
+        def k(r):
+            return jnp.where(r > 0, height / jnp.where(r > 0, r, 1) ** power, 3)
+
+        plain = pj.Potential(no_force, lambda u, v: k(jnp.abs(u - v)))
+        return pj.variation(pj.init(KEY, [[0], [1]]), pj.Radial(k) if radial else plain, WARM).value
+
+    expected = 1 / 4 + radial * 3 / 4, 1 / 4  # a Potential counts any pole as 0
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(value))(1.0), expected, rtol=1e-5)
+
+
+@slow
 def test_an_interaction_has_its_limit_where_its_formula_has_none():
     state = pj.init(KEY, np.r_[normal(20, 3), [[0, 0, 0]]])
     energy = pj.Potential(no_force, lambda u, v: PROFILES["sinc"][0](jnp.linalg.norm(u - v)))

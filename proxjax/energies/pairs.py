@@ -16,6 +16,7 @@ from proxjax._internal.xla import any_lane, by_backend, matvec, unfused
 from proxjax.domains import Sphere
 from proxjax.energies.base import current_domain
 from proxjax.energies.field import Field
+from proxjax.energies.profile import tends_to
 
 ROUNDINGS = 8  # that may lie between 1 and the product of a unit vector with itself
 LEAST_SIZE = 1e-9  # of a coordinate, for a few roundings of it to make a distance
@@ -233,7 +234,8 @@ def _on_diagonal(W: Callable[..., Array], theta: Array) -> Diagonal:
     finite = jnp.where(ends | regular[0] | no_formula, settles, jnp.isfinite(values[0]))
     shrink = jnp.where(ends, 1 - near, jnp.ones((), theta.dtype))
     # Derivatives in W's parameters are taken just off the point, where they are not NaN.
-    value = W(theta, jnp.where(finite, theta - near * sizes, _beside(theta, shrink)))
+    off = jnp.where(ends | no_formula | tends_to(values[0], values[4], values[2]), near * sizes, 0)
+    value = W(theta, jnp.where(finite, theta - off, _beside(theta, shrink)))
     value += lax.stop_gradient(jnp.where(ends | no_formula, 0, values[0] - value))
     return Diagonal(regular[0] & ~ends & settles, jnp.where(finite, value, 0), shrink)
 

@@ -72,11 +72,18 @@ def profile_of(k: Callable[[Array], Array], dtype: DTypeLike) -> Profile:
     has_limit = jnp.isnan(at_zero) & (jnp.abs(nearer - near) <= 1e-5 * (1 + jnp.abs(near)))
     bounded, smooth = jnp.isfinite(at_zero) | has_limit, (slope == 0) & jnp.isfinite(bend)
     # Evaluated again off 0, where derivatives in k's parameters may be NaN.
-    place = jnp.where(has_limit, NEARLY_ZERO[0], jnp.where(bounded, zero + JUST_OFF, SPARE))
+    off = jnp.where(tends_to(at_zero, nearer, k(zero + JUST_OFF)), JUST_OFF, zero)
+    place = jnp.where(has_limit, NEARLY_ZERO[0], jnp.where(bounded, off, SPARE))
     curvature = jnp.where(smooth, second(jnp.where(smooth, place, SPARE)), 0)
     value = k(place)
     value += lax.stop_gradient(jnp.where(has_limit, 0, at_zero - value))
     return Profile(k, bounded, jnp.where(bounded, value, 0), curvature)
+
+
+def tends_to(limit: Array, near: Array, nearer: Array) -> Bool[Array, ""]:
+    """Whether these values approach it, as they do not if only a `where` puts it there."""
+    slack = jnp.abs(near - limit) / 2 + 1e-3 * jnp.abs(limit)
+    return jnp.isfinite(nearer) & (jnp.abs(nearer - limit) <= slack)
 
 
 def elementwise(function: Callable[[Array], Array], table: Array) -> Array:

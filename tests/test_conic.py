@@ -29,6 +29,7 @@ def test_it_learns_sooner_and_is_stable_wherever_langevin_is(activation):
     np.testing.assert_allclose(states.weights[stable].sum(axis=1), 1, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_dying_become_copies_with_their_optimizers_state():
     weights = np.where(np.arange(300) < 3, 0, 1 + np.arange(300))
     start = pj.init(KEY, normal(300, 6), weights, mass=2, optimizer=optax.scale_by_adam())

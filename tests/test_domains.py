@@ -128,6 +128,7 @@ def test_rounding_hides_no_singular_pair_on_the_sphere(by_product, of_angle):
 
 
 @pytest.mark.parametrize("domain", [pj.Sphere(), pj.Box(-9, 9, [True, False])])
+@pytest.mark.slow
 def test_checkpoints_keep_the_domain(tmp_path, domain):
     job = pj.Potential(bowl), WARM, 5
     result = pj.train(pj.init(KEY, normal(30, 2), domain=domain), *job, checkpoint=tmp_path / "run")

@@ -90,6 +90,7 @@ def test_a_singular_interaction_leaves_out_the_self_term():
 
 
 @pytest.mark.parametrize("dimension", [1, 3])
+@pytest.mark.slow
 def test_free_energy_of_a_gaussian(dimension):
     state = pj.init(KEY, normal(5000, 1, 0.5, dimension))
     entropy = dimension / 2 * np.log(2 * np.pi * np.e * 0.25)

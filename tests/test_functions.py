@@ -241,6 +241,7 @@ def test_a_function_that_is_jitted_over_an_array_compiles_once():
     assert not seen
 
 
+@pytest.mark.slow
 def test_a_finished_run_keeps_nothing_of_its_functions():
     def go(value):
         table = jnp.full(1000, value)
@@ -273,6 +274,7 @@ def test_nor_of_those_that_its_state_holds():
     assert table() is None
 
 
+@pytest.mark.slow
 def test_every_kind_of_function_is_read_afresh():
     a, x = 1.0, np.ones((3, 1))
     cloud = pj.init(KEY, np.ones((2, 1)))
@@ -307,6 +309,7 @@ def test_every_kind_of_function_is_read_afresh():
         assert history.risk[0] == history.record[0] == a
 
 
+@pytest.mark.slow
 def test_equal_lambdas_and_other_lengths_do_not_recompile():
     def go(steps):
         state = pj.init(KEY, np.ones((4, 2)), optimizer=optax.ema(0.5))

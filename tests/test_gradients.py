@@ -135,6 +135,7 @@ def test_gradient_with_a_dead_unit(x64, optimizer):
     assert_matches_differences(lambda v: both(v)[0], both(inputs)[1], inputs, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_forward_mode_and_no_noise():
     def final_mean(h):
         start, hyper = pj.init(KEY, np.ones((4, 1))), pj.Hyper(np.inf, h)

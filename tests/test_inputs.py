@@ -124,6 +124,7 @@ def test_traced_class_numbers_out_of_range_fail_the_step():
     assert [converged(np.arange(20) % 3 + shift) for shift in (-1, 0, 1)] == [False, True, False]
 
 
+@pytest.mark.slow
 def test_predict_does_not_assume_tanh_for_another_neuron(tmp_path):
     relu = pj.Risk(X, Y, pj.DenseNeuron(jax.nn.relu))
     pj.train(state(), relu, HYPER, 2, checkpoint=tmp_path / "run")

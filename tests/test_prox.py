@@ -107,6 +107,7 @@ def test_hard_inputs_meet_the_standard(dimension):
         assert l1(result, oracle(*arrays, *settings)) < 1e-4
 
 
+@pytest.mark.slow
 def test_blocked_kernel_meets_the_standard(monkeypatch):
     monkeypatch.setattr(kernel, "STORED_ENTRIES", 0)
     monkeypatch.setattr(blocks, "MEMORY_ENTRIES", 5 * 23)  # 23 rows, in blocks of 5

@@ -158,6 +158,7 @@ def test_a_particle_is_not_repelled_by_the_place_that_it_leaves():
 
 
 @pytest.mark.parametrize("step_fn", EXACT)
+@pytest.mark.slow
 def test_what_has_no_gibbs_law_is_refused(step_fn):
     particles, _, x, y = problem()
     with pytest.raises(ValueError, match="no optimizer"):

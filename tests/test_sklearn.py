@@ -42,6 +42,7 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.slow
 def test_defaults_learn_a_ring_from_awkward_columns():
     def frame(x):
         columns = {"far": 1e9 + x[:, 0], "tiny": 1e-9 * x[:, 1], "fixed": 7, "again": x[:, 0]}

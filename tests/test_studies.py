@@ -10,6 +10,7 @@ import proxjax as pj
 OPTIMISED = True
 
 
+@pytest.mark.slow
 def test_energies_add_and_scale():
     particles, weights, x, y = problem()
     risk, flow = pj.Risk(x, y), pj.Potential(bowl, lambda u, v: u @ v)

@@ -43,6 +43,7 @@ def mixed(seed):
     return frame, np.where(unknown, 3, size) + 2 * (colour == "red") - 2 * (grade == 1) + flag
 
 
+@pytest.mark.slow
 def test_text_categories_booleans_and_missing_values():
     model, (frame, y) = ProxLearnRegressor(**SET).fit(*mixed(0)), mixed(1)
     assert model.score(frame, y) > 0.97
@@ -117,6 +118,7 @@ def test_rare_columns():
     )
 
 
+@pytest.mark.slow
 def test_the_search_is_shown_and_goes_past_its_edge(capsys, monkeypatch):
     monkeypatch.setattr(tuning, "PENALTIES", np.array([0.64, 0.16, 0.04]))  # all too heavy
     x = np.random.default_rng(0).normal(size=(150, 3))

@@ -279,6 +279,7 @@ def test_formats_2_and_3_open_whole_and_go_on_where_the_step_has_changed(tmp_pat
         assert pj.train(state, *job[1:], 5, step_fn=step_fn)[0].step == 15
 
 
+@pytest.mark.slow
 def test_a_solver_that_gave_up_in_format_2_goes_on(tmp_path):
     path = shutil.copy(FIXTURES / "format-2-gave-up.npz", tmp_path)
     assert pj.load(path)[0].step.tolist() == [10, 6]

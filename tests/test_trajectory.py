@@ -32,7 +32,8 @@ def test_pieces_equal_the_whole_bit_for_bit(fancy):
     assert_pieces_equal_the_whole(start, risk, hyper, step_fn=pj.paper_step)
 
 
-@pytest.mark.parametrize("size", [60, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [60, 1500])
+@pytest.mark.slow
 def test_pieces_equal_the_whole_while_the_default_step_moves_weight(size):
     assert_pieces_equal_the_whole(*crowd(size, 2), pj.Hyper(1, 0.1))
 

@@ -7,6 +7,8 @@ from .diagnostics.free_energy import free_energy as free_energy
 from .domains import Box as Box
 from .domains import Periodic as Periodic
 from .domains import Sphere as Sphere
+from .energies.base import Changing as Changing
+from .energies.functional import Functional as Functional
 from .energies.internal import Internal as Internal
 from .energies.potential import Potential as Potential
 from .energies.radial import Radial as Radial
@@ -47,8 +49,8 @@ from .steps.parts import precondition as precondition
 from .steps.parts import variation as variation
 from .steps.proxlearn import step as step
 from .steps.reweigh import reweigh as reweigh
-from .studies import Study as Study
-from .studies import study as study
+from .studies.result import Study as Study
+from .studies.sweeps import study as study
 from .training.archive import CheckpointError as CheckpointError
 from .training.schema import load as load
 from .training.train import TrainingError as TrainingError

@@ -19,6 +19,7 @@ from proxjax._internal import checks, optimizers
 from proxjax._internal.functions import Function, hold
 from proxjax._internal.jit import afresh
 from proxjax._internal.meshes import alike, per_device
+from proxjax.energies.base import Changing, Summable
 from proxjax.energies.data import Data, Loss
 from proxjax.hyper import Hyper, Solver
 from proxjax.networks.mixture import first_variation, linearise, mix
@@ -61,7 +62,8 @@ class Network(eqx.Module):
 
     @property
     def layers(self) -> tuple[Any, ...]:
-        return eqx.combine(self._arrays, self._rest.value)
+        both = zip(self._arrays, self._rest.value, strict=True)
+        return tuple(a if isinstance(a, Cloud) else eqx.combine(a, rest) for a, rest in both)
 
     @property
     def clouds(self) -> list[State]:
@@ -106,6 +108,7 @@ def init(layers: Sequence[Any], optimizer: optax.GradientTransformation | None =
     if jax.tree.leaves(trained) and (optimizer is None or ascends):
         raise ValueError("optimizer must descend, as optax.adam(1e-2) does, to train finite layers")
     arrays, rest = eqx.partition(tuple(layers), eqx.is_array)
+    rest = tuple(None if isinstance(part, Cloud) else part for part in rest)  # `extra` may grow
     return Network(arrays, state, held, Function.of(rest))
 
 
@@ -114,7 +117,7 @@ _FROZEN = optax.set_to_zero()
 
 @afresh
 def _start_optimizer(trained: list[Any], optimizer: Function) -> tuple[Function, Any, Array]:
-    return *optimizers.hold(optimizer.value, trained), optimizers.direction(
+    return *optimizers.start(optimizer.value, trained), optimizers.direction(
         optimizer.value, trained
     )
 
@@ -164,12 +167,22 @@ class Risk(eqx.Module):
 
 @compile_step
 def step(
-    network: Network, energy: Risk, hyper: Hyper, solver: Solver | None = None
+    network: Network, energy: Any, hyper: Hyper, solver: Solver | None = None
 ) -> tuple[Network, StepInfo]:
-    """One ProxLearn step for each cloud, and one of the optimiser for the finite layers."""
-    if not isinstance(network, Network) or not isinstance(energy, Risk):
-        raise TypeError("deep.step takes a network from deep.init, and a deep.Risk")
-    risk, parts = energy(network, energy_key(network.clouds[0]))
+    """One ProxLearn step for each cloud, and one of the optimiser for the finite layers.
+
+    The energy is a `deep.Risk`, a `Changing` that builds one, or a function of (network, key) that
+    calls one.
+    """
+    wanted = "deep.step takes a network from deep.init, and a deep.Risk"
+    if not isinstance(network, Network):
+        raise TypeError(f"{wanted}; got a {type(network).__name__} as the network")
+    key = energy_key(network.clouds[0])
+    if isinstance(energy, Changing):
+        energy, key = energy.now(key)
+    if isinstance(energy, Summable):
+        raise TypeError(f"{wanted}; got a proxjax.{type(energy).__name__} as the energy")
+    risk, parts = energy(network, key)
     layers, infos = list(network._arrays), []
     for i, layer in enumerate(layers):
         if isinstance(layer, Cloud):

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -21,6 +22,9 @@ NO_WALL = 1e3  # widths, at which distance a wall reflects nothing
 
 class Domain(eqx.Module):
     """Euclidean space, which is the default, and the base of the other domains."""
+
+    is_free: ClassVar[bool] = True  # whether it is all of space
+    has_edges: ClassVar[bool] = False  # walls or joined sides, which straight distances ignore
 
     def fitted(self, particles: Float[Array, "N p"]) -> "Domain":
         """The domain for a cloud of this shape and dtype. It refuses particles outside."""
@@ -42,6 +46,10 @@ class Domain(eqx.Module):
         """In each coordinate: the bounds, which may be infinite, and whether they are joined."""
         far = jnp.full(points.shape[1], jnp.inf, points.dtype)
         return -far, far, jnp.zeros(points.shape[1], bool)
+
+    def on_sphere(self, columns: int) -> np.ndarray:
+        """Which coordinates lie on a sphere."""
+        return np.zeros(columns, bool)
 
     def difference(self, a: Float[Array, "*M"], b: Float[Array, "*M"], axis: Any) -> Array:
         """a - b in one coordinate or a slice of them, the short way round."""
@@ -84,15 +92,19 @@ class Domain(eqx.Module):
     def log_kernel_mass(self, width: Array, columns: int) -> Array:
         return jnp.log(math.sqrt(2 * math.pi) * jnp.broadcast_to(width, (columns,))).sum()
 
-    def max_width(self) -> Any:
-        """The widest kernel that is accurate."""
+    def max_widths(self) -> Any:
+        """In each coordinate, the widest kernel whose mass is accurate."""
         return jnp.inf
+
+    def max_width(self) -> Any:
+        """The widest kernel that is accurate as the law of a diffusion."""
+        return jnp.min(self.max_widths())
 
     def contains(self, points: Float[Array, "M p"]) -> Bool[Array, " M"]:
         return jnp.ones(len(points), bool)
 
     def dimension(self, columns: int) -> int:
-        return columns
+        return columns - int(self.on_sphere(columns).any())
 
 
 class Box(Domain):
@@ -106,6 +118,8 @@ class Box(Domain):
     low: Float[Array, " p"]
     high: Float[Array, " p"]
     periodic: Bool[Array, " p"]
+    is_free: ClassVar[bool] = False
+    has_edges: ClassVar[bool] = True
 
     def __init__(self, low: ArrayLike, high: ArrayLike, periodic: ArrayLike = False) -> None:
         self.low, self.high = checks.floats("low", low), checks.floats("high", high)
@@ -226,9 +240,6 @@ class Box(Domain):
         _, _, closed, period = self._bounds()
         return jnp.where(closed, period / PERIODS_PER_WIDTH, jnp.inf)
 
-    def max_width(self) -> Array:
-        return self.max_widths().min()
-
     def contains(self, points: Array) -> Array:
         inside = (points >= self.low[None]) & (points <= self.high[None])
         return jnp.all(self.periodic[None] | inside, axis=1)
@@ -240,45 +251,79 @@ def Periodic(low: ArrayLike = -math.pi, high: ArrayLike = math.pi) -> Box:
 
 
 class Sphere(Domain):
-    """The unit sphere in p coordinates. `init` scales the particles onto it."""
+    """The unit sphere. `init` scales the particles onto it.
+
+    Args:
+        columns: the numbers of the coordinates that lie on it; by default all. The rest are free.
+    """
+
+    columns: tuple[int, ...] | None = eqx.field(static=True, default=None)
+    is_free: ClassVar[bool] = False
+
+    def __init__(self, columns: Sequence[int] | None = None) -> None:
+        given = np.asarray(0 if columns is None else columns)
+        if columns is not None and (given.ndim != 1 or given.dtype.kind not in "iu"):
+            raise ValueError(f"columns must be a list of coordinates' numbers, got {columns!r}")
+        self.columns = None if columns is None else tuple(given.tolist())
 
     def fitted(self, particles: Array) -> "Sphere":
-        if particles.shape[1] < 2:
+        size = particles.shape[1]
+        given = range(size) if self.columns is None else self.columns
+        chosen = sorted({k % size for k in given if -size <= k < size})
+        if len(chosen) < len(given):
+            raise ValueError(f"columns must be distinct and under {size}, got {list(given)}")
+        if len(chosen) < 2:
             raise ValueError("particles must have 2 columns or more on a sphere, got 1")
-        checks.require("particles", particles, lambda v: v.any(axis=1), "non-zero on a sphere")
-        return self
+        checks.require(
+            "particles", particles, lambda v: v[:, chosen].any(axis=1), "non-zero on a sphere"
+        )
+        return Sphere(None if len(chosen) == size else chosen)
+
+    def on_sphere(self, columns: int) -> np.ndarray:
+        return np.isin(range(columns), self.columns or range(columns))
+
+    def _join(self, curved: Array, flat: Any = 0) -> Array:
+        """The first in the sphere's coordinates, and the second in the others."""
+        if self.columns is None:
+            return curved
+        return jnp.where(self.on_sphere(curved.shape[1])[None], curved, flat)
 
     def project(self, points: Array) -> Array:
-        return points * jax.lax.rsqrt(squared_norms(points))[:, None]
+        inverse_radii = jax.lax.rsqrt(squared_norms(self._join(points)))
+        return self._join(points * inverse_radii[:, None], points)
 
     def tangent(self, points: Array, vectors: Array) -> Array:
-        return vectors - jnp.sum(points * vectors, axis=1, keepdims=True) * points
+        normals = self._join(points)
+        return vectors - jnp.sum(normals * vectors, axis=1, keepdims=True) * normals
 
     def travel(self, points: Array, velocities: Array, time: Any) -> tuple[Array, Array]:
-        speed = jnp.sqrt(squared_norms(velocities) + 1e-24)[:, None]  # differentiable at rest
+        # The small number makes it differentiable at rest.
+        speed = jnp.sqrt(squared_norms(self._join(velocities)) + 1e-24)[:, None]
         cosine, sine = jnp.cos(time * speed), jnp.sin(time * speed)
-        ends = self.project(cosine * points + sine / speed * velocities)
-        return ends, cosine * velocities - sine * speed * points
+        ends = self._join(cosine * points + sine / speed * velocities, points + time * velocities)
+        turned = self._join(cosine * velocities - sine * speed * points, velocities)
+        return self.project(ends), turned
 
     def is_direct(self, points: Array, offsets: Array) -> Array:
-        return squared_norms(offsets) < math.pi**2
+        return squared_norms(self._join(offsets)) < math.pi**2
 
     def paths(self, a: Array, b: Array) -> tuple[Array, Array]:
-        chords = (jnp.sqrt(by_differences(a, side)) for side in (b, -b))
+        on = self.on_sphere(a.shape[1])
+        chords = (jnp.sqrt(by_differences(a[:, on], side[:, on])) for side in (b, -b))
         angles = 2 * jnp.arctan2(*chords)
         stretch = jnp.maximum(jnp.sinc(angles / math.pi), jnp.finfo(a.dtype).eps)
-        return angles**2, (a.shape[1] - 2) * jnp.log(stretch)
+        straight = 0 if on.all() else by_differences(a[:, ~on], b[:, ~on])
+        return angles**2 + straight, (int(on.sum()) - 2) * jnp.log(stretch)
 
     def log_kernel_mass(self, width: Array, columns: int) -> Array:
         # The kernel is von Mises and Fisher's, of concentration 1/width².
-        reach = jnp.minimum(width * (math.sqrt(columns) + 6) * math.pi / 2, math.pi)
-        return _log_cap(reach, columns, 1 / width**2)
+        curved = int(self.on_sphere(columns).sum())
+        reach = jnp.minimum(width * (math.sqrt(curved) + 6) * math.pi / 2, math.pi)
+        flat = super().log_kernel_mass(width, columns - curved)
+        return _log_cap(reach, curved, 1 / width**2) + flat
 
     def max_width(self) -> float:
         return 0.5
-
-    def dimension(self, columns: int) -> int:
-        return columns - 1
 
 
 def _wrapped(gap: Array, period: Array, wraps: Array) -> Array:

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from proxjax._internal import checks
 from proxjax.diagnostics.density import density as estimate_density
-from proxjax.domains import Box, Sphere
 from proxjax.hyper import Hyper
 from proxjax.networks.neurons import Neuron, tanh_neuron
 from proxjax.networks.predict import predict
@@ -71,11 +70,10 @@ def density(state: State, ax: Axes | None = None) -> Axes:
     if particles.shape[1:] not in ((1,), (2,)):
         raise ValueError(f"state must be one cloud in 1 or 2 dimensions, got {particles.shape}")
     ax, spans = _axes(ax), [_span(column, margin=0.15) for column in particles.T]
-    if isinstance(box := state.domain, Box):
-        for k, (low, high) in enumerate(zip(box.low.tolist(), box.high.tolist(), strict=True)):
-            ends = np.where(np.isfinite([low, high]), [low, high], spans[k][[0, -1]])
-            spans[k] = np.linspace(ends[0], ends[1], len(spans[k]))
-    if isinstance(state.domain, Sphere):
+    for k, walls in enumerate(np.transpose(state.domain.walls(state.particles)[:2])):
+        ends = np.where(np.isfinite(walls), walls, spans[k][[0, -1]])
+        spans[k] = np.linspace(ends[0], ends[1], len(spans[k]))
+    if state.domain.on_sphere(len(spans)).any():
         angles = np.linspace(-np.pi, np.pi, 400)
         ax.plot(angles, estimate_density(state, np.column_stack([np.cos(angles), np.sin(angles)])))
         ax.set(xlabel="angle", ylabel="density")

@@ -58,6 +58,7 @@ class State(eqx.Module):
         free_mass: whether `conic_step` may change that sum.
         extra: what steps keep between calls, such as velocities.
         domain: where the particles live.
+        mobility: how fast each coordinate moves, or None for 1 in all.
         optimizer, optimizer_state: the transformation of the drift, if there is one.
         seed: the source of `step_key` and `step_noise`.
         resolved: whether the last `reweigh` found the cloud dense enough to move weight.
@@ -80,6 +81,7 @@ class State(eqx.Module):
     anchor: Anchor
     pending_kick: Float[Array, ""]
     other_neuron: Bool[Array, ""]
+    mobility: Float[Array, " p"] | None = None
 
     def replace(self, **changes: Any) -> "State":
         """A copy with these fields changed. A dict for `extra` is merged into the old entries.
@@ -121,6 +123,7 @@ def init(
     domain: Domain | None = None,
     extra: Mapping[str, PyTree] | None = None,
     free_mass: bool = False,
+    mobility: Float[ArrayLike, " p"] | None = None,
 ) -> State:
     """The state at step 0.
 
@@ -134,6 +137,8 @@ def init(
         domain: a `Box`, `Periodic` or `Sphere`; by default all of space.
         extra: first values for `state.extra`, such as {"velocity": v}.
         free_mass: let `conic_step` learn the total weight, starting from `mass`.
+        mobility: a factor m ≥ 0 on the time step of each coordinate, which leaves the Gibbs law
+            as it is. One of 0 never changes, and no step passes mass between its values.
     """
     cloud = checks.cloud("particles", particles)
     checks.finite("particles", cloud)
@@ -143,6 +148,7 @@ def init(
     checks.positive("mass", mass)
     if not isinstance(domain := Domain() if domain is None else domain, Domain):
         raise TypeError(f"domain must be a Box, Periodic or Sphere, got {domain!r}")
+    domain = domain.fitted(cloud)
     entries = jax.tree.map(
         lambda leaf: leaf if isinstance(leaf, jax.Array) else checks.numbers("extra", leaf),
         dict(extra or {}),
@@ -153,9 +159,10 @@ def init(
         weights,
         mass,
         Function.of(optimizer),
-        domain.fitted(cloud),
+        domain,
         entries,
         checks.shaped("free_mass", free_mass, ()) != 0,
+        None if mobility is None else _checked_mobility(mobility, domain, cloud.shape[1]),
     )
     state, direction = (_init_plainly if optimizer is None else _init_afresh)(cloud, *arguments)
     if (seen := checks.visible(direction)) is not None and seen < 0:
@@ -164,6 +171,17 @@ def init(
             "optax.scale_by_adam() for optax.adam(lr), and optax.ema(m) for optax.sgd(lr, m)"
         )
     return state
+
+
+def _checked_mobility(value: Any, domain: Domain, columns: int) -> Any:
+    mobility = checks.floats("mobility", value)
+    mobility = checks.shaped("mobility", mobility, (columns,)) if mobility.ndim else mobility
+    checks.non_negative("mobility", mobility)
+    on = domain.on_sphere(columns)
+    if mobility.ndim:
+        wanted = "the same in all the coordinates of a sphere"
+        checks.require("mobility", mobility, lambda v: ~on | (v == v[on.argmax()]), wanted)
+    return mobility
 
 
 def _init(
@@ -175,13 +193,21 @@ def _init(
     domain: Domain,
     extra: Any,
     free_mass: Array,
+    mobility: Any,
 ) -> tuple[State, Array]:
-    particles, dtype = domain.project(particles), particles.dtype
+    given, particles, dtype = particles, domain.project(particles), particles.dtype
+    if mobility is not None:
+        on = domain.on_sphere(particles.shape[1])
+        mobility = jnp.broadcast_to(mobility.astype(dtype), on.shape)
+        # Where `init` cannot see that it differs over a sphere, steps fail.
+        mobility = jnp.where(on & (mobility != mobility[on.argmax()]), jnp.nan, mobility)
+        labels = (mobility == 0) & ~on  # which a period must not wrap onto each other
+        particles = jnp.where(labels[None], given, particles)
     weights = jnp.ones(len(particles), dtype) if weights is None else weights.astype(dtype)
     weights, mass = weights / weights.max(), mass.astype(dtype)  # the sum cannot overflow
     held, optimizer_state, direction = None, None, jnp.ones(())
     if (optimizer := optimizer.value) is not None:
-        held, optimizer_state = optimizers.hold(optimizer, particles)
+        held, optimizer_state = optimizers.start(optimizer, particles)
         direction = optimizers.direction(optimizer, particles)
         mass = jnp.where(direction < 0, jnp.nan, mass)  # where `init` cannot see it, steps fail
     state = State(
@@ -199,6 +225,7 @@ def _init(
         anchor=Anchor(particles, jnp.zeros((), dtype)),
         pending_kick=jnp.zeros((), dtype),
         other_neuron=jnp.array(False),
+        mobility=mobility,
     )
     return state, direction
 
@@ -217,9 +244,22 @@ def clouds_in(tree: Any) -> list[State]:
     return [leaf for leaf in leaves if isinstance(leaf, State)]
 
 
+def map_clouds(change: Callable[[State], State], tree: S) -> S:
+    """The state, or a deep network, with each cloud changed."""
+
+    def is_cloud(node: Any) -> bool:
+        return isinstance(node, State)
+
+    return jax.tree.map(
+        lambda node: change(node) if is_cloud(node) else node, tree, is_leaf=is_cloud
+    )
+
+
 def require_state(state: Any) -> None:
     if not isinstance(state, State):
-        raise TypeError(f"state must come from init, got a {type(state).__name__}")
+        is_deep = hasattr(state, "clouds")
+        advice = "; a deep network takes step_fn=deep.step, and deep.predict" if is_deep else ""
+        raise TypeError(f"state must come from init, got a {type(state).__name__}{advice}")
 
 
 def over_lanes(function: Callable[[S], Any], state: S) -> Any:

@@ -45,8 +45,13 @@ READINGS = {
 INTERACTIONS = {
     "pairs": lambda unit, _: pj.Radial(lambda r: jnp.exp(-r / unit)),
     "lattice": lambda unit, _: pj.Radial(lambda r: jnp.exp(-((r / unit) ** 2) / 2), lattice=64),
+    "functional": lambda unit, _: pj.Functional(lambda x, w: w @ gaussians(x / unit) @ w / 2),
     "internal": lambda unit, p: pj.Internal(lambda d: d * (unit**p * d) ** 2, unit / 2),
 }
+
+
+def gaussians(points):
+    return jnp.exp(-jnp.sum((points[:, None] - points[None]) ** 2, axis=2))
 
 
 def three_modes(u):
@@ -72,13 +77,22 @@ def two_caps(u):
     return -jnp.logaddexp(5 * u[0], 2 - 3 * u[0] + u[2])
 
 
+def tied_to_a_circle(u):
+    return (u[0] - 2 * u[2]) ** 2 - u[1] - u[2] / 2
+
+
+def two_species(u):
+    return (u[0] - 2 * u[1]) ** 2 * (1 - 0.8 * u[1]) + 2 * u[1]
+
+
 class Space(NamedTuple):
     """A law, and a wider one to draw from: uniform within bounds, or else Student's."""
 
     V: Any
     columns: int
     bounds: tuple | None = None
-    sphere: bool = False
+    sphere: tuple = ()
+    mobility: list | None = None
 
 
 SPACES = {
@@ -86,7 +100,9 @@ SPACES = {
     "plane": Space(thin_and_round, 2),
     "six dimensions": Space(heavy_tails, 6),
     "cylinder": Space(against_a_wall, 2, ([0, -np.pi], [2, np.pi], [False, True])),
-    "sphere": Space(two_caps, 3, sphere=True),
+    "sphere": Space(two_caps, 3, sphere=(0, 1, 2)),
+    "a neuron": Space(tied_to_a_circle, 3, sphere=(1, 2), mobility=[2, 0.5, 0.5]),
+    "species": Space(two_species, 2, mobility=[2, 0]),
 }
 
 
@@ -124,13 +140,16 @@ def exact(name):
     """Points and their masses under the law, by importance sampling."""
     space, rng = SPACES[name], np.random.default_rng(0)
     points, log_proposal = rng.normal(size=(DRAWS, space.columns)), 0
-    if space.sphere:
-        points /= np.linalg.norm(points, axis=1, keepdims=True)
-    elif space.bounds:
+    curved = np.isin(range(space.columns), space.sphere)
+    labels = np.equal(space.mobility or np.ones(space.columns), 0)
+    if space.bounds:
         points = rng.uniform(*space.bounds[:2], points.shape)
     else:
-        points *= np.sqrt(6 / rng.chisquare(3, (DRAWS, 1)))
-        log_proposal = -(3 + space.columns) / 2 * np.log1p(np.sum(points**2, axis=1) / 6)
+        free = ~curved & ~labels
+        points[:, curved] /= np.linalg.norm(points[:, curved], axis=1, keepdims=True)
+        points[:, labels] = points[:, labels] > 0
+        points[:, free] *= np.sqrt(6 / rng.chisquare(3, (DRAWS, 1)))
+        log_proposal = -(3 + free.sum()) / 2 * np.log1p(np.sum(points[:, free] ** 2, axis=1) / 6)
     return points, special.softmax(-np.float64(jax.vmap(space.V)(points)) - log_proposal)
 
 
@@ -138,20 +157,24 @@ def case(name, change, seed, size=SIZE):
     """A state drawn from the law under this change, and its (unit, origin, constant)."""
     space, (points, masses), rng = SPACES[name], exact(name), np.random.default_rng(seed)
     x, weights = points[rng.choice(DRAWS, size, p=masses)], np.ones(size)
+    still = np.equal(space.mobility or np.ones(space.columns), 0)
+    free = ~(still | np.isin(range(space.columns), space.sphere) | bool(space.bounds))
     if change.weights == "random":
         weights = rng.exponential(size=size) ** 0.5
     if change.weights == "half":  # and from another law, so that it would show if they counted
-        weights[::2], x[::2] = 0, x[::2] if space.sphere or space.bounds else x[::2] / 3 + 40
+        weights[::2], x[::2, free] = 0, x[::2, free] / 3 + 40
     if change.ordered:
         x = x[np.argsort(x[:, 0])]
-    if change.far and not (space.sphere or space.bounds):
-        x[0] = 1e3
+    if change.far:
+        x[0, free] = 1e3
     unit, origin = (1, 0) if space.sphere else change[:2]
-    domain = pj.Sphere() if space.sphere else None
+    domain = pj.Sphere(space.sphere) if space.sphere else None
     if space.bounds:
         low, high, periodic = map(np.array, space.bounds)
         domain = pj.Box(unit * low + origin, unit * high + origin, periodic)
-    state = pj.init(jax.random.key(seed), unit * x + origin, weights, domain=domain)
+    state = pj.init(
+        jax.random.key(seed), unit * x + origin, weights, domain=domain, mobility=space.mobility
+    )
     return state, np.float32([unit, origin, change.constant])
 
 
@@ -192,8 +215,10 @@ def test_a_sampler_keeps_its_law(sampler, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SPACES)
-@pytest.mark.parametrize("reading", READINGS)
+@pytest.mark.parametrize(
+    ("reading", "name"),
+    [(r, name) for r in READINGS for name in SPACES if (r, name) != ("density", "species")],
+)
 def test_a_diagnostic_reads_the_same_law(reading, name):
     points, masses = exact(name)
     points = points[np.random.default_rng(1).choice(DRAWS, 200, p=masses)]
@@ -203,7 +228,7 @@ def test_a_diagnostic_reads_the_same_law(reading, name):
     def read(state, frame):
         value = READINGS[reading](state, energy_in(name, frame), frame[0] * points + frame[1])
         constant = frame[2] if reading == "free_energy" else 0
-        return value + points.shape[1] * jnp.log(frame[0]) - constant
+        return value + (points.shape[1] - (name == "species")) * jnp.log(frame[0]) - constant
 
     def mean(change):
         return np.mean([read(*case(name, change, seed, 1000)) for seed in range(3)])

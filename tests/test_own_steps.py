@@ -94,9 +94,10 @@ def test_steps_compose_with_scan_and_pickle(step_fn):
 
 
 LAYERS = [
-    ["_internal"], ["domains"], ["state", "hyper"], ["randomness"], ["networks"], ["energies"],
-    ["prox"], ["steps"], ["trajectory"], ["training"], ["diagnostics", "deep", "studies"], ["plot"],
-    ["tabular"], ["sklearn", "experiments"], ["__init__", "__main__"],
+    ["_internal"], ["domains"], ["state", "hyper"], ["randomness", "mobility"], ["networks"],
+    ["energies"], ["prox"], ["steps"], ["trajectory"], ["training"],
+    ["diagnostics", "deep", "studies"], ["plot"], ["tabular"], ["sklearn", "experiments"],
+    ["__init__", "__main__"],
 ]  # fmt: skip
 
 

@@ -24,7 +24,7 @@ class _Traced(eqx.Module):
     update: Program
 
 
-def hold(optimizer: Any, parameters: PyTree) -> tuple[Function, Any]:
+def start(optimizer: Any, parameters: PyTree) -> tuple[Function, Any]:
     """The optimiser as a pytree, and its first state. Call it while tracing."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax transformation, got {optimizer!r}")
@@ -78,5 +78,5 @@ def direction(optimizer: Any, parameters: PyTree) -> Array:
         return (carry[0] < MAX_WARM_UP) & (carry[1] == 0)
 
     first = (optimizer.init(ones),) * 2
-    start = (jnp.int32(0), jnp.float32(0), first)
-    return lax.while_loop(silent, step, vary(start, trace(step, start).outputs))[1]
+    carry = (jnp.int32(0), jnp.float32(0), first)
+    return lax.while_loop(silent, step, vary(carry, trace(step, carry).outputs))[1]

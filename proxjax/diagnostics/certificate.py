@@ -30,6 +30,7 @@ from proxjax.diagnostics.moments import sample
 from proxjax.domains import Domain
 from proxjax.energies.risk import Risk
 from proxjax.hyper import Hyper, for_step
+from proxjax.mobility import has_frozen
 from proxjax.networks.mixture import first_variation, linearise, mix
 from proxjax.networks.predict import on_rows
 from proxjax.randomness import normal, step_key
@@ -62,8 +63,10 @@ def duality_gap(state: State, energy: Risk, hyper: Hyper) -> DualityGap:
     cannot be trusted, which is usual far from the optimum at a large β. Not for use in `jit`.
     """
     require_one_cloud(state)
-    if not isinstance(energy, Risk) or type(state.domain) is not Domain or not is_eager():
+    if not isinstance(energy, Risk) or not state.domain.is_free or not is_eager():
         raise ValueError("duality_gap takes a Risk and a cloud with no domain, outside jit")
+    if has_frozen(state):
+        raise ValueError("state must have no coordinate of mobility 0, for the duality gap")
     hyper = for_step(hyper, state.particles.dtype)
     checks.positive("beta", hyper.beta)
     checks.positive("weight_decay", hyper.weight_decay)

@@ -12,7 +12,8 @@ from proxjax._internal import blocks, checks
 from proxjax._internal.jit import jitted
 from proxjax._internal.xla import matvec
 from proxjax.diagnostics.moments import bulk, sample, whitening
-from proxjax.domains import Box, Domain, Sphere
+from proxjax.domains import Box, Domain
+from proxjax.mobility import has_frozen
 from proxjax.state import State, over_lanes, require_state, without_optimizer
 
 # Candidate bandwidths, widest first, as multiples of the one that suits a Gaussian.
@@ -41,6 +42,11 @@ def density(state: State, points: Float[ArrayLike, "M p"]) -> Float[Array, " M"]
     the bandwidth that gives the best leave-one-out likelihood. A batch of states gives a batch.
     """
     require_state(state)
+    if has_frozen(state):
+        raise ValueError(
+            "state must have no coordinate of mobility 0, for a density; make a cloud of the "
+            "others, as by init(key, state.particles[:, :1], state.weights * chosen)"
+        )
     return _density(checks.points(points, state.particles.shape[-1]), without_optimizer(state))
 
 
@@ -56,8 +62,7 @@ def _estimate(state: State, points: Array) -> Array:
 
     def estimate(at: Array, factor: Array, leave_out: bool) -> Array:
         """The logarithm, since in many dimensions the kernel's mass is out of float32's range."""
-        limit = domain.max_widths() if isinstance(domain, Box) else jnp.inf
-        width = jnp.minimum(factor * chart.scale, limit)
+        width = jnp.minimum(factor * chart.scale, domain.max_widths())
 
         def block(rows: Array) -> Array:
             kernel = domain.kernel(rows, particles, width)
@@ -83,6 +88,8 @@ def _estimate(state: State, points: Array) -> Array:
     # The likelihood is noisy and flat on top, so take the widest that is nearly the best.
     best = lax.stop_gradient(factors[jnp.argmax(scores >= scores.max() - LIKELIHOOD_SLACK)])
     logs = estimate(chart.apply(state.domain.project(points)), best, False)
+    if state.mobility is not None:  # for one that was traced, and could not be refused
+        logs = jnp.where(jnp.all(state.mobility != 0), logs, jnp.nan)
     return jnp.where(state.domain.contains(points), jnp.exp(logs - chart.log_volume), 0)
 
 
@@ -91,19 +98,27 @@ def _chart(domain: Domain, particles: Array, weights: Array) -> Chart:
     offsets = domain.offsets(particles, centre)
     inner = bulk(offsets, weights)
     spreads = jnp.diagonal(whitening(offsets, inner, apart=True).root)
-    if isinstance(domain, Sphere):
-        return Chart(lambda points: points, domain, jnp.sqrt(jnp.mean(spreads**2)), 0, inner)
-    if isinstance(domain, Box):
-        half = (domain.high - domain.low) / 2
-        low = jnp.where(domain.periodic, -half, domain.low - centre)
-        high = jnp.where(domain.periodic, half, domain.high - centre)
+    if (on := domain.on_sphere(particles.shape[1])).any():
+        # A sphere cannot be stretched, so any free coordinates are brought to its scale.
+        scale, free = jnp.sqrt(jnp.mean(spreads[on] ** 2)), whitening(offsets, inner, apart=on)
+        stretch = jnp.log(jnp.diagonal(free.root)[~on] / scale).sum()
+        return Chart(
+            lambda a: jnp.where(on[None], a, scale * free.apply(a)), domain, scale, stretch, inner
+        )
+    if domain.has_edges:
+        low, high, periodic = domain.walls(particles)
+        half = (high - low) / 2
+        low, high = (
+            jnp.where(periodic, -half, low - centre),
+            jnp.where(periodic, half, high - centre),
+        )
         room = jnp.minimum(offsets - low[None], high[None] - offsets)
         # A kernel can be reflected or wrapped only along an axis, so such a coordinate stays one.
         bounded = weights @ (room < spreads[None]).astype(weights.dtype) > AT_AN_EDGE
         shape = whitening(offsets, inner, apart=bounded)
         ends = [(end - shape.mean) / spreads for end in (low, high)]
         ends = [jnp.where(bounded, ends[0], -jnp.inf), jnp.where(bounded, ends[1], jnp.inf)]
-        within: Domain = Box(ends[0], ends[1], bounded & domain.periodic)
+        within: Domain = Box(ends[0], ends[1], bounded & periodic)
     else:
         shape, within = whitening(offsets, inner), domain
     return Chart(

@@ -20,7 +20,7 @@ from proxjax._internal import blocks, distances, limits
 from proxjax._internal.meshes import vary
 from proxjax._internal.xla import largest, squared_norms
 from proxjax.diagnostics.moments import bulk, priorities, sample, too_few, whitening
-from proxjax.domains import Domain, Sphere
+from proxjax.domains import Domain
 
 # More neighbours have less noise, and fewer see finer structure, which matters in more dimensions.
 MANY_NEIGHBOURS, FEW_NEIGHBOURS, LOW_DIMENSION = 8, 4, 3
@@ -47,11 +47,10 @@ def estimates(particles: Array, weights: Array, domain: Domain) -> tuple[Array, 
     gaussian = jax.random.normal(jax.random.key(1), particles.shape, particles.dtype)
     # Each particle's part of the entropy that is known: that of the Gaussian sample.
     known = (squared_norms(gaussian) + columns * math.log(2 * math.pi)) / 2
-    if isinstance(domain, Sphere):  # thickened by random radii, whose entropy is known too
-        points, radial = _thickened(particles)
-        known -= radial
-    else:
-        points = domain.offsets(particles, domain.centre(particles, weights))
+    points = domain.offsets(particles, domain.centre(particles, weights))
+    if (on := domain.on_sphere(columns)).any():  # thickened by radii whose entropy is known too
+        thickened, radial = _thickened(particles[:, on])
+        points, known = points.at[:, on].set(thickened), known - radial
 
     clouds, even = jnp.stack([points, gaussian]), _evened(weights)
     scores, log_jacobians, tied = jax.vmap(_normal_scores, (0, None))(clouds, even)

@@ -1,4 +1,4 @@
-"""What an energy returns, and sums and multiples of energies."""
+"""What an energy returns, and the energies that are made of others."""
 
 import contextlib
 import contextvars
@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from proxjax._internal import checks
-from proxjax._internal.functions import Function
+from proxjax._internal.functions import Function, hold
 from proxjax.domains import Domain
 from proxjax.energies.field import Field, field_of_function
+from proxjax.state import State
 
 
 class Variation(NamedTuple):
@@ -30,7 +31,7 @@ class Variation(NamedTuple):
 T = TypeVar("T")
 Energy = Callable[[Array, Array, Any], Any]
 
-current_domain = contextvars.ContextVar("domain", default=Domain())  # noqa: B039
+_current_state: contextvars.ContextVar[State | None] = contextvars.ContextVar("state", default=None)
 
 
 def evaluate(energy: Energy, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
@@ -63,9 +64,16 @@ def evaluate_field(
 
 def treats_alike(energy: Energy) -> bool:
     """Whether it is known to ignore the particles' order, so that mass may pass between them."""
+    return all(map(_has_own_field, summands(energy)))
+
+
+def summands(energy: Energy) -> list[Energy]:
+    """The energies that it is made of at this step, without their factors."""
+    if isinstance(energy, Changing):
+        return summands(energy.now(jax.random.key(0))[0])
     if isinstance(energy, Sum):
-        return all(treats_alike(term.value) for _, term in energy.terms)
-    return _has_own_field(energy)
+        return [part for _, term in energy.terms for part in summands(term.value)]
+    return [energy]
 
 
 def _has_own_field(energy: Energy) -> bool:
@@ -74,16 +82,20 @@ def _has_own_field(energy: Energy) -> bool:
 
 
 @contextlib.contextmanager
-def within(domain: Domain) -> Iterator[None]:
-    """Tell the energies that are called here where their particles live.
+def within(state: State) -> Iterator[None]:
+    """Tell the energies that are called here the state's domain and its step number.
 
-    It is no argument of theirs, so that it also reaches one that a plain function hides.
+    Those are no arguments of theirs, so that they also reach one that a plain function hides.
     """
-    token = current_domain.set(domain)
+    token = _current_state.set(state)
     try:
         yield
     finally:
-        current_domain.reset(token)
+        _current_state.reset(token)
+
+
+def current_domain() -> Domain:
+    return Domain() if (state := _current_state.get()) is None else state.domain
 
 
 def scalar(name: str, function: Callable[..., Array], *arguments: Array) -> Array:
@@ -168,6 +180,39 @@ class Sum(Summable):
             result = read(term.value, particles, weights, own_key, *rest)
             parts.append([jnp.asarray(factor, particles.dtype) * part for part in result])
         return [sum(same[1:], same[0]) for same in zip(*parts, strict=True)]
+
+
+class Changing(Summable):
+    """An energy that is built anew at each step: for fresh data, or a V that changes with time.
+
+    Args:
+        build: a function of (step, key) that returns any energy, or a `deep.Risk`. Both are
+            traced: the first is `state.step`, and the second is new at each step.
+    """
+
+    _build: Function
+
+    def __init__(self, build: Callable[[Array, PRNGKeyArray], Any]) -> None:
+        self._build = hold("build", build, "(step, key)")
+
+    def now(self, key: PRNGKeyArray) -> tuple[Any, PRNGKeyArray]:
+        """This step's energy, and a key for it to use."""
+        if (state := _current_state.get()) is None:
+            raise ValueError("Changing needs a step number; use variation(state, energy, hyper)")
+        build_key, own_key = jax.random.split(key)
+        if not callable(energy := self._build.value(state.step, build_key)):
+            raise TypeError(f"build must return an energy, got a {type(energy).__name__}")
+        return energy, own_key
+
+    def __call__(self, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
+        energy, key = self.now(key)
+        return evaluate(energy, particles, weights, key)
+
+    def _cloud_field(
+        self, particles: Array, weights: Array, key: PRNGKeyArray, *where: Any
+    ) -> Field:
+        energy, key = self.now(key)
+        return evaluate_field(energy, particles, weights, key, *where)
 
 
 def _terms(energy: Energy) -> tuple[tuple[Any, Function], ...]:

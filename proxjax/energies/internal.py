@@ -16,7 +16,7 @@ from proxjax._internal import blocks, checks, limits, splines
 from proxjax._internal.functions import Function, hold
 from proxjax._internal.meshes import per_device
 from proxjax._internal.xla import largest, matvec, when_cheap
-from proxjax.domains import Box, Domain, Sphere, log_unit_ball
+from proxjax.domains import Box, Domain, log_unit_ball
 from proxjax.energies import bulk
 from proxjax.energies.base import OnLattice, Variation, current_domain, scalar, unless_coarse
 from proxjax.energies.field import Field
@@ -25,7 +25,7 @@ from proxjax.energies.profile import elementwise
 SIDES = {1: 8192, 2: 256, 3: 96}  # by the number of coordinates
 SPACING = 0.6  # in widths, at most
 TAPS = 8  # on each side of a blur
-MARGIN = TAPS + 2  # cells between a covered particle and the lattice's edge
+EDGE_CELLS = TAPS + 2  # cells between a covered particle and the lattice's edge
 FLOOR = 1e-12  # of the mass in one cell; it keeps the density from 0, where f may have no slope
 MAX_OVERLAP = 1e-3  # of a blob with all others, for it to count as alone
 QUADRATURE_NODES, BLOB_RADIUS = 24, 7  # for the integral over one blob, out to so many widths
@@ -67,7 +67,9 @@ class Internal(OnLattice):
         self._f = hold("f", f, "one density")
         self.width = checks.shaped("width", width, ())
         checks.positive("width", self.width)
-        self.lattice = None if lattice is None else checks.count("lattice", lattice, 2 * MARGIN + 4)
+        self.lattice = (
+            None if lattice is None else checks.count("lattice", lattice, 2 * EDGE_CELLS + 4)
+        )
 
     @property
     def f(self) -> Callable[[Array], Array]:
@@ -102,8 +104,8 @@ class Internal(OnLattice):
         self, particles: Array, weights: Array, points: Array, own_weights: Array
     ) -> tuple[Variation, Bool[Array, ""]]:
         """With the field at the points; and whether the lattice was large enough."""
-        columns, dtype, domain = particles.shape[1], particles.dtype, current_domain.get()
-        if isinstance(domain, Sphere):
+        columns, dtype, domain = particles.shape[1], particles.dtype, current_domain()
+        if domain.on_sphere(columns).any():
             raise ValueError("domain must be free, a Box or Periodic for Internal, got a Sphere")
         limits.require_memory({"lattice is too large": self.numbers_held(columns) * dtype.itemsize})
         side, width = self._side(columns), jnp.asarray(self.width, dtype)
@@ -115,7 +117,7 @@ class Internal(OnLattice):
             bulk.coordinates(domain, a, cells.middle) / cells.spacing[:, None]
             for a in (particles, points)
         )
-        held, covered = (bulk.reach(a) <= side / 2 - MARGIN for a in (origins, places))
+        held, covered = (bulk.reach(a) <= side / 2 - EDGE_CELLS for a in (origins, places))
         floor = lax.stop_gradient(FLOOR * weights.sum() / cells.spacing.prod())
         plain = functools.partial(scalar, "f", self.f)
 
@@ -152,7 +154,7 @@ class Internal(OnLattice):
             itself = (~covered & (own_weights != 0)).astype(dtype)
             crowded = blocks.map_rows(overlaps, (points, itself), len(chosen)) > MAX_OVERLAP
             low, high = bulk.bounds(origins, held & (weights != 0))[:, :, None]
-            fringe = ~covered & (bulk.reach(places - places.clip(low, high)) < MARGIN)
+            fringe = ~covered & (bulk.reach(places - places.clip(low, high)) < EDGE_CELLS)
             fine = ~(crowded | fringe).any() & (jnp.count_nonzero(outside) <= len(chosen))
             return inner._replace(value=total, potential=own), fine
 

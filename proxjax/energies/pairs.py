@@ -13,7 +13,6 @@ from proxjax._internal import blocks, limits
 from proxjax._internal.meshes import vary, zeros
 from proxjax._internal.program import count_primitive, trace
 from proxjax._internal.xla import any_lane, by_backend, matvec, unfused
-from proxjax.domains import Sphere
 from proxjax.energies.base import current_domain
 from proxjax.energies.field import Field
 from proxjax.energies.profile import tends_to
@@ -152,11 +151,12 @@ def _targets(points: Array, diagonal: Diagonal, movers: Array | None) -> Target:
 
 
 def _term(W: Interaction, theta: Array, target: Target, partner: Array, index: Any) -> Array:
-    gap = jnp.sum((target.theta - partner) ** 2)
-    if isinstance(current_domain.get(), Sphere):  # only there, as it can cost ten times the time
-        blur = 4 * (1 - target.diagonal.shrink)
-        partner *= jnp.where((gap < blur / 2) | (gap > 4 - 2 * blur), target.diagonal.shrink, 1)
-    same = gap == 0
+    squares = (target.theta - partner) ** 2
+    same = jnp.sum(squares) == 0
+    if (on := current_domain().on_sphere(len(theta))).any():  # it can cost ten times the time
+        gap, blur = jnp.sum(jnp.where(on, squares, 0)), 4 * (1 - target.diagonal.shrink)
+        ending = (gap < blur / 2) | (gap > 4 - 2 * blur)
+        partner *= jnp.where(on & ending, target.diagonal.shrink, 1)
     if target.mover is not None:
         same |= index == target.mover
     # A singular pair is replaced, and not only masked: its derivative would still be NaN.

@@ -89,7 +89,7 @@ class Radial(OnLattice):
 
     def _field(self, cloud: Group, targets: Group, key: PRNGKeyArray) -> tuple[Field, Any]:
         """And whether the lattice, if there is one, was fine enough."""
-        (size, columns), domain = cloud.points.shape, current_domain.get()
+        (size, columns), domain = cloud.points.shape, current_domain()
         profile = profile_of(functools.partial(scalar, "k", self.k), cloud.points.dtype)
         if self.lattice is not None:
             bulk.require_few_columns("a lattice", columns, "; use batch_size instead")

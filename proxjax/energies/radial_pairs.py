@@ -15,7 +15,7 @@ from proxjax._internal.distances import FEW_COORDINATES, by_product
 from proxjax._internal.meshes import mesh_of, zeros
 from proxjax._internal.program import trace
 from proxjax._internal.xla import by_backend, matvec, on_cpu, squared_norms, unfused, when
-from proxjax.domains import Box, Domain
+from proxjax.domains import Domain
 from proxjax.energies.field import Field
 from proxjax.energies.profile import Profile
 
@@ -100,7 +100,7 @@ def _stored(
 def _tile(profile: Profile, domain: Domain, a: Group, b: Group, both_ways: bool) -> list[Array]:
     """The field of b at a; and with `both_ways`, that of a at b."""
     exact = functools.partial(_by_differences, profile, domain, a, b, both_ways)
-    if a.points.shape[1] <= MAX_SUBTRACTED or isinstance(domain, Box):
+    if a.points.shape[1] <= MAX_SUBTRACTED or domain.has_edges:
         return exact()
 
     def quick_where_accurate() -> list[Array]:

@@ -16,7 +16,7 @@ from proxjax._internal.program import current_trace
 from proxjax.energies.base import Summable, Variation
 from proxjax.energies.data import Data, Loss
 from proxjax.energies.field import Field
-from proxjax.networks.mixture import combine, first_variation, linearise, mix
+from proxjax.networks.mixture import first_variation, linearise, mix, weighted_sum
 from proxjax.networks.neurons import DenseNeuron, Neuron, tanh_neuron
 
 _watch: contextvars.ContextVar[tuple | None] = contextvars.ContextVar("watch", default=None)
@@ -67,7 +67,7 @@ class Risk(Summable):
 
         def block(x: PyTree, y: Array, row_weights: Array) -> Variation:
             linearised = linearise(self.neuron, particles, x)
-            prediction = combine(linearised[0], weights)
+            prediction = weighted_sum(linearised[0], weights)
             risk, residual = jax.value_and_grad(self.data.risk)(prediction, y, row_weights)
             return Variation(risk, *first_variation(linearised, residual))
 

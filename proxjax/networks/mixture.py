@@ -53,7 +53,7 @@ def features(neuron: Neuron, particles: Float[Array, "N p"], x: PyTree) -> Float
     return jnp.einsum("i...,i...j->ij...", scale, hidden)
 
 
-def combine(parts: Factors, weights: Float[Array, " N"]) -> Float[Array, "n *K"]:
+def weighted_sum(parts: Factors, weights: Float[Array, " N"]) -> Float[Array, "n *K"]:
     weighted = jnp.einsum("i...,i->i...", parts.scale, weights)
     if weighted.ndim == 1 and parts.hidden.ndim == 2:
         return matvec(weighted, parts.hidden)
@@ -64,11 +64,11 @@ def mix(
     neuron: Neuron, particles: Float[Array, "N p"], weights: Float[Array, " N"], x: PyTree
 ) -> Float[Array, "n *K"]:
     """f on the rows of x."""
-    return combine(factors(neuron, particles, x), weights)
+    return weighted_sum(factors(neuron, particles, x), weights)
 
 
 def correlate(parts: Factors, values: Float[Array, "n *K"]) -> Float[Array, " N"]:
-    """<Φ(θ_i, ·), values>: the transpose of `combine`. jax 0.12's is five times slower."""
+    """<Φ(θ_i, ·), values>: the transpose of `weighted_sum`. jax 0.12's is five times slower."""
     scale, hidden = parts
     if values.ndim == 1:
         return scale * matvec(hidden, values)

@@ -12,7 +12,7 @@ from proxjax.hyper import Hyper
 from proxjax.state import Anchor
 
 RETRY_EVERY = 16  # steps between looks at a cloud that was too crowded to skip
-MARGIN = 0.999  # covers the rounding of the bound itself
+ROUNDING_FACTOR = 0.999  # covers the rounding of the bound itself
 
 
 def can_skip(
@@ -45,7 +45,7 @@ def can_skip(
     needed = jnp.sqrt(moved**2 + 2 * pull + 2 * hyper.epsilon * (imbalance + rounding))
 
     def clear(gap: Array, strayed: Array | int) -> Array:
-        return MARGIN * gap - 2 * strayed - moved > needed
+        return ROUNDING_FACTOR * gap - 2 * strayed - moved > needed
 
     def renew() -> tuple[Array, Anchor]:
         gap = _least_distance(old)

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from proxjax import mobility
 from proxjax._internal import blocks
 from proxjax._internal.xla import select
-from proxjax.domains import Domain
 from proxjax.energies.base import Energy, Variation
 from proxjax.hyper import Hyper, Solver
 from proxjax.randomness import normal, step_key
@@ -65,7 +65,7 @@ def _jump(
     state: State, energy: Energy, hyper: Hyper, before: Variation, interacting: bool
 ) -> tuple[State, Variation, Float[Array, ""]]:
     """The state after the jumps, its variation, and the share of them that was accepted."""
-    particles, weights, domain = state.particles, state.weights, state.domain
+    particles, weights = state.particles, state.weights
     jumpers = _spread_out(state, "jumpers", math.ceil(len(weights) / PARTICLES_PER_JUMPER))
     # A jump is judged by the particles that stay alone, so its way back would be judged alike.
     stays = jnp.ones(len(weights), bool).at[jumpers].set(False)
@@ -76,8 +76,9 @@ def _jump(
 
     old = particles[jumpers]
     new, inside = _draw(state, mixture, len(jumpers))
+    new = mobility.keep_frozen(state, old, new)
     left, reached = (field_at(rest, energy, hyper, at, jumpers).potential for at in (old, new))
-    log_ratio = _log_density(domain, mixture, old) - _log_density(domain, mixture, new)
+    log_ratio = _log_density(state, mixture, old) - _log_density(state, mixture, new)
     accepted = inside & passes(state, "jump", log_ratio + (left - reached) / temperature(hyper))
     new = select(accepted, new, old)
     jumped = state.replace(particles=particles.at[jumpers].set(new))
@@ -104,12 +105,17 @@ def _spread_out(state: State, stream: str, count: int) -> Int[Array, " count"]:
     return (draws[0] + stretch * jnp.arange(count, dtype=jnp.int32) + draws[1:] % stretch) % size
 
 
+def _unlabelled(state: State, points: Array) -> Array:
+    """All made alike in their frozen coordinates. A jumper keeps its own, whoever its parent is."""
+    return jax.lax.stop_gradient(mobility.keep_frozen(state, state.particles[:1], points))
+
+
 def _mixture(state: State, stays: Bool[Array, " N"], fallback: Array) -> Mixture:
     chosen = _spread_out(state, "centres", min(CENTRES, len(stays)))
-    centres, used = jax.lax.stop_gradient(state.particles)[chosen], stays[chosen]
+    centres, used = _unlabelled(state, state.particles[chosen]), stays[chosen]
     squares = state.domain.squared_distances(centres, centres)
     nearest = jnp.where(used[None] & (squares > 0), squares, jnp.inf).min(axis=1)
-    widths = WIDTH * jnp.sqrt(nearest / state.domain.dimension(centres.shape[1]))
+    widths = WIDTH * jnp.sqrt(nearest / mobility.dimension(state))
     return Mixture(centres, jnp.where(nearest < jnp.inf, widths, fallback), used)
 
 
@@ -118,20 +124,19 @@ def _draw(state: State, mixture: Mixture, count: int) -> tuple[Array, Bool[Array
     picks = jax.random.randint(step_key(state, "parents"), (count,), 0, len(mixture.used))
     centres, widths, used = (part[picks] for part in mixture)
     noise = state.domain.tangent(centres, normal(step_key(state, "births"), centres))
-    offsets = widths[:, None] * noise
+    offsets = widths[:, None] * mobility.scaled(state, noise, 0)
     points = state.domain.travel(centres, offsets, 1)[0]
     return points, used & state.domain.is_direct(centres, offsets)
 
 
-def _log_density(domain: Domain, mixture: Mixture, points: Array) -> Float[Array, " M"]:
+def _log_density(state: State, mixture: Mixture, points: Array) -> Float[Array, " M"]:
     """That of the points which `_draw` lets through, up to a constant."""
     centres, widths, used = mixture
-    dimension = domain.dimension(centres.shape[1])
-    heights = jnp.where(used, -dimension * jnp.log(widths), -jnp.inf)
+    heights = jnp.where(used, -mobility.dimension(state) * jnp.log(widths), -jnp.inf)
 
     def block(rows: Array) -> Array:
-        squares, log_stretch = domain.paths(rows, centres)
+        squares, log_stretch = state.domain.paths(rows, centres)
         terms = heights[None] - squares * (0.5 / widths**2)[None] - log_stretch
         return jax.nn.logsumexp(terms, axis=1)
 
-    return blocks.map_rows(block, jax.lax.stop_gradient(points), 2 * len(centres))
+    return blocks.map_rows(block, _unlabelled(state, points), 2 * len(centres))

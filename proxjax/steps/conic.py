@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
+from proxjax import mobility
 from proxjax._internal.meshes import vary, vary_for
 from proxjax._internal.xla import squared_norms
 from proxjax.energies.base import Energy, evaluate, treats_alike
 from proxjax.energies.field import tells_apart
 from proxjax.hyper import Hyper, Solver
 from proxjax.randomness import energy_key, normal, step_key, step_noise
-from proxjax.state import State, StepInfo
+from proxjax.state import State, StepInfo, require_state
 from proxjax.steps.contract import compile_step
 from proxjax.steps.parts import advance, keep_mass, move, safe_sqrt, variation
 
@@ -33,6 +34,8 @@ RECOVERY = 0.02  # of the common time step in each step, after the cloud's gradi
 DYING = 0.02  # of the mean weight
 NUDGE = 0.01  # of the first move, at random
 GROUP = 128  # particles, among which one a step may be replaced
+
+Species = Int[Array, " N"] | None  # each particle's, or None if all are of one
 
 
 class Memory(NamedTuple):
@@ -52,8 +55,11 @@ def conic_step(
 
     It minimises the energy, and is no sampler: β only sets the noise, and its steps are not time.
     With `init(..., free_mass=True)` it learns the total mass too. Under an energy that tells
-    particles apart by index, no mass may pass between them, so it leaves the weights alone.
+    particles apart by index, no mass may pass between them, so it leaves the weights alone. Nor
+    does any pass between the species that coordinates of mobility 0 tell apart.
     """
+    require_state(state)
+    species = None if state.mobility is None else mobility.species(state)
     blank = Memory(state.weights, state.particles, state.weights, state.mass)._asdict()
     memory = Memory(**state.extra.get("conic", like=blank))
     cloud = state.particles, state.weights, energy_key(state)
@@ -67,28 +73,45 @@ def conic_step(
 
     weights = vary_for(at, vary(state.weights, (state, hyper)))
     potential, curvature, risk = jax.linearize(at, weights, has_aux=True)
-    growth = jnp.where(fixed, 0, _growth(state, potential, curvature, memory.growth, hyper))
-    state = _grown(state, growth)
+    growth = _growth(state, species, potential, curvature, memory.growth, hyper)
+    growth = jnp.where(fixed, 0, growth)
+    state = _grown(state, species, growth)
 
     gradient = variation(state, energy, hyper).gradient
-    strides = safe_sqrt(squared_norms(hyper.step_size * gradient))
+    strides = safe_sqrt(squared_norms(hyper.step_size * mobility.scaled(state, gradient, 1)))
     # Particles that start at one point must part too, even without noise.
     nudge = jnp.where(memory.gradient.any(), 0, NUDGE) * gradient * step_noise(state)
-    memory, pace = _paces(state, gradient, memory._replace(growth=growth))
+    memory = memory._replace(growth=growth)
+    memory, pace = _paces(state, mobility.scaled(state, gradient, 0.5), memory)
     paced = state.optimizer is None  # an optimiser sets its own
     moved, _ = move(state, gradient + nudge, hyper, pace=pace if paced else None)
-    state = _split_the_heaviest(moved.replace(extra={"conic": memory._asdict()}), strides, fixed)
+    moved = moved.replace(extra={"conic": memory._asdict()})
+    state = _split_the_heaviest(moved, species, strides, fixed)
     return advance(state), StepInfo(risk, jnp.where(fixed, 0, ITERATIONS), skipped=fixed)
 
 
+def _mean_in(species: Species, values: Array, weights: Array) -> Array:
+    """The weighted mean over each particle's species; or over all, as one number."""
+    if species is None:
+        return weights @ values / weights.sum()
+    both = jnp.stack([weights * values, weights], axis=1)
+    total, mass = jax.ops.segment_sum(both, species, len(species))[species].T
+    return total / jnp.where(mass > 0, mass, 1)
+
+
 def _growth(
-    state: State, potential: Array, curvature: Callable[[Array], Array], last: Array, hyper: Hyper
+    state: State,
+    species: Species,
+    potential: Array,
+    curvature: Callable[[Array], Array],
+    last: Array,
+    hyper: Hyper,
 ) -> Float[Array, " N"]:
     """Each weight's relative change, by conjugate gradients."""
     law, damping = state.weights / state.weights.sum(), 1 / (GROWTH_STEP * hyper.step_size)
 
     def centred(values: Array) -> Array:  # so that the mass is kept
-        return values - jnp.where(state.free_mass, 0, law @ values)
+        return values - jnp.where(state.free_mass, 0, _mean_in(species, values, law))
 
     residual = direction = centred(damping * MOMENTUM * last - potential)
     growth = jnp.zeros_like(law)
@@ -102,15 +125,21 @@ def _growth(
     return growth.clip(-MAX_GROWTH, MAX_GROWTH)
 
 
-def _grown(state: State, growth: Float[Array, " N"]) -> State:
+def _grown(state: State, species: Species, growth: Float[Array, " N"]) -> State:
     # A free mass may tend to 0, and must not get there.
     least = math.sqrt(jnp.finfo(growth.dtype).tiny)
     weights = jnp.where(state.weights > least, state.weights * (1 + growth), state.weights)
-    kept = keep_mass(state, weights)
+    kept = keep_mass(state, weights if species is None else _rescaled(state, species, weights))
     return state.replace(
         weights=jnp.where(state.free_mass, weights, kept.weights),
         mass=jnp.where(state.free_mass, weights.sum(), kept.mass),
     )
+
+
+def _rescaled(state: State, species: Species, weights: Array) -> Array:
+    """The weights, with each species' mass as it is in the state."""
+    gain = _mean_in(species, _ratio(weights - state.weights, state.weights), state.weights)
+    return weights - weights * gain / (1 + gain)
 
 
 def _paces(state: State, gradient: Array, memory: Memory) -> tuple[Memory, Float[Array, " N"]]:
@@ -133,17 +162,24 @@ def _paces(state: State, gradient: Array, memory: Memory) -> tuple[Memory, Float
     return Memory(memory.growth, gradient, own, common), pace
 
 
-def _split_the_heaviest(state: State, strides: Float[Array, " N"], fixed: Bool[Array, ""]) -> State:
+def _split_the_heaviest(
+    state: State, species: Species, strides: Float[Array, " N"], fixed: Bool[Array, ""]
+) -> State:
     """In each group, a dying particle becomes a copy of the heaviest, and they share their mass."""
     weights, size = state.weights, len(state.weights)
     groups = -(-size // GROUP)
     members = jnp.arange(-(-size // groups) * groups).reshape(-1, groups)
     members = jnp.where(members < size, members, members - groups)  # fill the last row
-    light, heavy = (
-        jnp.take_along_axis(members, pick(weights[members], axis=0)[None], axis=0)[0]
-        for pick in (jnp.argmin, jnp.argmax)
-    )
-    dying = (weights[light] < DYING * state.mass / size) & ~fixed
+
+    def greatest(scores: Array) -> Array:
+        return jnp.take_along_axis(members, jnp.argmax(scores, axis=0)[None], axis=0)[0]
+
+    mean = _mean_in(species, weights, jnp.ones_like(weights))
+    relative = jnp.where(mean > 0, weights / mean, 1)
+    light = greatest(-relative[members])
+    alike = True if species is None else species[members] == species[light][None]
+    heavy = greatest(jnp.where(alike, weights[members], -1))
+    dying = (relative[light] < DYING) & (heavy != light) & ~fixed
     heavy = jnp.where(dying, heavy, light)
 
     def copied(leaf: Any) -> Any:
@@ -155,10 +191,11 @@ def _split_the_heaviest(state: State, strides: Float[Array, " N"], fixed: Bool[A
     parents = state.particles[heavy]
     digits = 100 * float(jnp.finfo(parents.dtype).eps) * jnp.abs(parents)
     aside = normal(step_key(state, "split"), parents) / math.sqrt(parents.shape[1])
-    aside = state.domain.tangent(parents, aside * jnp.maximum(strides[heavy, None], digits))
+    lengths = jnp.maximum(strides[heavy, None], digits)
+    aside = state.domain.tangent(parents, mobility.scaled(state, aside * lengths, 0))
     particles = state.particles
     for index, sign in (light, 1), (heavy, -1):
-        ends = state.domain.travel(parents, aside, sign)[0]
+        ends = mobility.keep_frozen(state, parents, state.domain.travel(parents, aside, sign)[0])
         particles = particles.at[index].set(jnp.where(dying[:, None], ends, parents))
 
     shared = (weights[light] + weights[heavy]) / 2

@@ -85,7 +85,7 @@ def take_step(
     dtype = clouds_in(state)[0].particles.dtype
     hyper = for_step(hyper, dtype)
     plain = step_fn.plain if isinstance(step_fn, CompiledStep) else step_fn
-    with risks_evaluated() as risks, within(clouds_in(state)[0].domain):
+    with risks_evaluated() as risks, within(clouds_in(state)[0]):
         result = plain(state, energy, hyper, solver)
     if not (isinstance(result, tuple) and len(result) == 2 and type(result[0]) is type(state)):
         raise TypeError(f"step_fn must return (state, info), got {_kinds(result)}")

@@ -45,5 +45,5 @@ def field_at(
     """`field`; or with `movers`, what those particles would feel if they went to the points."""
     state, points = alike(state, jnp.asarray(points, state.particles.dtype))
     cloud = state.particles, state.weights, energy_key(state)
-    with within(state.domain):
+    with within(state):
         return penalised(state, hyper, points, evaluate_field(energy, *cloud, points, movers))

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from proxjax import mobility
 from proxjax._internal.xla import matvec, select, squared_norms, when_cheap
 from proxjax.energies.base import Energy, Variation, evaluate
 from proxjax.energies.field import Dependence, dependence
 from proxjax.hyper import Hyper, Solver
 from proxjax.randomness import energy_key, step_key, step_noise
-from proxjax.state import State, StepInfo
+from proxjax.state import State, StepInfo, require_state
 from proxjax.steps.contract import compile_step
 from proxjax.steps.field import field_at
 from proxjax.steps.parts import advance, variation
@@ -41,6 +42,7 @@ def metropolis_step(
 
 def require_gibbs_law(state: State, energy: Energy, hyper: Hyper) -> Dependence:
     """Refuse what leaves a test with no law to aim at."""
+    require_state(state)
     if state.optimizer is not None:
         raise ValueError(
             "state must have no optimizer for a step that samples exactly; to train a network "
@@ -80,15 +82,18 @@ def adjusted_move(
 
     def drift(gradient: Array) -> Array:
         """In units of the noise."""
-        free = gradient * (-hyper.step_size / spread)
+        free = mobility.scaled(state, gradient, 0.5) * (-hyper.step_size / spread)
         most = MAX_DRIFT * math.sqrt(columns)
         # Divided by its largest entry first, or the square of a steep slope would overflow.
         free *= most / jnp.maximum(jnp.abs(free).max(axis=1, keepdims=True), most)
         return free * (most * jax.lax.rsqrt(jnp.maximum(squared_norms(free), most**2)))[:, None]
 
     # Travel keeps volume and can be retraced, so this one test is exact on every domain.
-    noise = domain.tangent(state.particles, step_noise(state))
-    points, arrival = domain.travel(state.particles, drift(here.gradient) + noise, spread)
+    noise = domain.tangent(state.particles, mobility.scaled(state, step_noise(state), 0))
+    departure = mobility.scaled(state, drift(here.gradient) + noise, 0.5)
+    points, arrival = domain.travel(state.particles, departure, spread)
+    points = mobility.keep_frozen(state, state.particles, points)
+    arrival = mobility.scaled(state, arrival, -0.5)
     there = field_at(state, energy, hyper, points, jnp.arange(size))
     log_ratio = (here.potential - there.potential) / temperature(hyper)
     log_ratio += (squared_norms(noise) - squared_norms(arrival + drift(there.gradient))) / 2

@@ -9,14 +9,14 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from proxjax._internal.functions import find
 from proxjax._internal.meshes import per_device
 from proxjax._internal.xla import when
-from proxjax.domains import Domain
-from proxjax.energies.base import Energy, Variation, treats_alike
+from proxjax.energies.base import Changing, Energy, Variation, summands, treats_alike
 from proxjax.energies.potential import Potential
 from proxjax.energies.risk import Risk
 from proxjax.hyper import Hyper, Solver
-from proxjax.networks.mixture import combine, correlate, linearise, mix
+from proxjax.networks.mixture import correlate, linearise, mix, weighted_sum
 from proxjax.prox.update import ProxInfo, prox_update
-from proxjax.state import State, StepInfo
+from proxjax.randomness import step_key
+from proxjax.state import State, StepInfo, require_state
 from proxjax.steps.anchor import can_skip
 from proxjax.steps.contract import compile_step
 from proxjax.steps.parts import advance, keep_mass, move, variation
@@ -35,15 +35,20 @@ def paper_step(
     - g = ∇ Σ_i (v + Uρ)_i, through both arguments of U;
     - the cost is transposed, C_ij = |θ'_i - θ_j|².
     """
+    require_state(state)
+    if isinstance(energy, Changing):
+        energy = energy.now(step_key(state, "changing"))[0]
     squared = isinstance(energy, Risk) and energy.data.loss is optax.squared_error
-    flow = isinstance(energy, Potential) or (treats_alike(energy) and not find(Risk, energy))
+    flow = isinstance(energy, Potential) or (
+        treats_alike(energy) and not find(Risk, summands(energy))
+    )
     if not (squared or flow):
         raise ValueError(
             "energy must be a Potential or a Risk with squared loss, for paper_step; "
             "Radial and Internal may stand for a Potential, or be added to one"
         )
-    if type(state.domain) is not Domain:
-        raise ValueError("state must have no domain for paper_step; step takes any")
+    if not state.domain.is_free or state.mobility is not None:
+        raise ValueError("state must have no domain or mobility for paper_step; step takes any")
     own = functools.partial(_variation, energy) if isinstance(energy, Risk) else energy
     risk, potential, gradient = variation(state, own, hyper)
     moved, _ = move(state, gradient, hyper)
@@ -65,7 +70,10 @@ def paper_step(
 def _variation(risk: Risk, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
     def block(x: PyTree, y: Array, row_weights: Array) -> Variation:
         parts, gradient_of = linearise(risk.neuron, particles, x)
-        prediction, total = combine(parts, weights), combine(parts, jnp.ones_like(weights))
+        prediction, total = (
+            weighted_sum(parts, weights),
+            weighted_sum(parts, jnp.ones_like(weights)),
+        )
         left, right = (
             jnp.einsum("j,j...->j...", row_weights, a) for a in (prediction - 2 * y, total)
         )

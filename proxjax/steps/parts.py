@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from proxjax import mobility
 from proxjax._internal import checks, optimizers, rounding
 from proxjax._internal.jit import jitted
 from proxjax._internal.xla import squared_norms
@@ -23,7 +24,7 @@ SUM_ROUNDINGS = 16  # by which a sum of the weights may miss the mass
 def variation(state: State, energy: Energy, hyper: Hyper) -> Variation:
     """The energy's value, and its potential ψ and gradient ∇ψ with the penalty added."""
     require_state(state)
-    with within(state.domain):
+    with within(state):
         value, *field = evaluate(energy, state.particles, state.weights, energy_key(state))
     return Variation(value, *penalised(state, hyper, state.particles, Field(*field)))
 
@@ -41,7 +42,7 @@ def move(
     hyper: Hyper,
     pace: Float[ArrayLike, " N"] | None = None,
 ) -> tuple[State, Float[Array, "N p"]]:
-    """Euler–Maruyama, with the state's optimiser and within its domain.
+    """Euler–Maruyama, with the state's optimiser and mobility, and within its domain.
 
     Returns the moved state, and where the drift alone took each particle. `pace` multiplies each
     particle's time step; `reweigh` does not allow for it.
@@ -54,21 +55,24 @@ def move(
 @jitted
 def _move(state: State, gradient: Array, hyper: Hyper, pace: Any) -> tuple[State, Array]:
     state, drift = precondition(state, gradient)
-    noise = step_noise(state)
+    noise = mobility.scaled(state, step_noise(state), 0.5)
     if pace is not None:
         pace = pace.astype(noise.dtype)[:, None]
         drift, noise = pace * drift, safe_sqrt(pace) * noise
-    drifted, moved = _diffuse(state.domain, state.particles, drift, noise, hyper, state.step)
+    both = _diffuse(state.domain, state.particles, drift, noise, hyper, state.step)
+    drifted, moved = (mobility.keep_frozen(state, state.particles, points) for points in both)
     return state.replace(particles=moved), drifted
 
 
 def precondition(state: State, gradient: Float[Array, "N p"]) -> tuple[State, Float[Array, "N p"]]:
-    """T(g) for the state's optimiser T, and the state with the optimiser's own advanced."""
+    """The state with its optimiser T advanced; and the drift m T(g), for its mobility m."""
     particles, gradient = state.particles, gradient.astype(state.particles.dtype)
     if state.optimizer is None:
-        return state, gradient
+        return state, mobility.scaled(state, gradient, 1)
+    gradient = mobility.scaled(state, gradient, 0)  # or clipping would count a frozen coordinate
     drift, kept = optimizers.update(state.optimizer, gradient, state.optimizer_state, particles)
-    return state.replace(optimizer_state=kept), state.domain.tangent(particles, drift)
+    drift = mobility.scaled(state, state.domain.tangent(particles, drift), 1)
+    return state.replace(optimizer_state=kept), drift
 
 
 def keep_mass(state: State, weights: Float[Array, " N"]) -> State:

@@ -15,7 +15,8 @@ def step(
     """One step of ProxLearn: Euler–Maruyama on the particles, then the proximal update.
 
     An energy that is a plain function may give each particle an equation of its own, and then no
-    mass may pass between them. So the update is made for `Risk`, `Potential` and their sums.
+    mass may pass between them. So the update is made for the built-in energies and their sums,
+    but not for a `Functional`.
     """
     risk, _, gradient = variation(state, energy, hyper)
     state, drifted = move(state, gradient, hyper)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from proxjax import mobility
 from proxjax._internal import checks, xla
 from proxjax._internal.jit import jitted
-from proxjax.domains import Box
 from proxjax.hyper import Hyper, Solver, for_step
 from proxjax.prox import transition
 from proxjax.prox.update import ProxInfo, prox_update
@@ -40,7 +40,8 @@ def reweigh(
     """The proximal update of the weights, for the state and drifted points that `move` returned.
 
     Leaving the weights alone is always a valid step. That is what happens without noise, in more
-    than four dimensions, and wherever a particle has few neighbours within the noise's reach.
+    than four dimensions, and wherever a particle has few neighbours within the noise's reach. No
+    mass passes between the values of a coordinate of mobility 0.
     """
     require_state(state)
     return _reweigh(state, checks.shaped("drifted", drifted, state.particles.shape), hyper, solver)
@@ -56,7 +57,7 @@ def _reweigh(state: State, drifted: Array, hyper: Hyper, solver: Any) -> tuple[S
     if not transition.fits(size, columns):
         return state, idle()
     hyper = for_step(hyper, dtype)
-    noisy, width = transition.usable_width(state.domain, hyper.noise_variance)
+    noisy, width = transition.usable_width(state, hyper.noise_variance)
 
     due = ~state.resolved & (state.step % LOOK_EVERY == 0)
     dense = xla.when_cheap(due, lambda: _looks_dense(state, drifted, width), state.resolved)
@@ -77,7 +78,7 @@ def _looks_dense(state: State, drifted: Array, width: Array) -> Bool[Array, ""]:
     size = len(drifted)
     stride = max(size // PROBES, 1)
     chosen = (state.step // LOOK_EVERY + stride * jnp.arange(PROBES, dtype=jnp.int32)) % size
-    kernel = state.domain.kernel(drifted[chosen], drifted, math.sqrt(2) * width)
+    kernel = transition.table(state.domain, drifted[chosen], drifted, math.sqrt(2) * width)
     overlaps = xla.matvec(kernel, jnp.ones_like(state.weights))
     return _neighbours(state, overlaps, drifted[chosen], width).max() > _enough_neighbours(size)
 
@@ -88,8 +89,8 @@ def _neighbours(state: State, overlaps: Array, drifted: Array, width: Array) -> 
     The count that the noise then gives would not do. It is large just when the draws fell near the
     particle, so a gate that heeded it would pull mass inward.
     """
-    own = transition.diagonal(state.domain, drifted, drifted, math.sqrt(2) * width)
-    return (overlaps - own) * 2 ** (-state.domain.dimension(drifted.shape[1]) / 2)
+    own = transition.entries(state.domain, drifted, drifted, math.sqrt(2) * width)
+    return (overlaps - own) * 2 ** (-mobility.dimension(state) / 2)
 
 
 def _hand_on(
@@ -97,8 +98,8 @@ def _hand_on(
 ) -> tuple[Array, Array, Array, Reweighing]:
     new, weights, domain = state.particles, state.weights, state.domain
     size = len(new)
-    # The solver knows only straight distances.
-    narrow = hyper.narrow and size <= MAX_SOLVED and not isinstance(domain, Box)
+    # The solver knows only straight distances, and one width.
+    narrow = hyper.narrow and size <= MAX_SOLVED and not domain.has_edges and not width.ndim
     kernel = (transition.stored if narrow else transition.between)(domain, old, new, width)
 
     covered = kernel.covered.astype(new.dtype)
@@ -106,7 +107,7 @@ def _hand_on(
     neighbours = _neighbours(state, kernel.overlaps(), old, width)
     fraction = covered * jnp.clip(neighbours / _enough_neighbours(size) - 1, 0, 1)
     reached = jnp.where(fraction > 0, kernel.gather(volumes), 1)
-    own = transition.diagonal(domain, old, new, width)
+    own = transition.entries(domain, old, new, width)
     fraction *= reached / (reached + _own_surplus(state, own, volumes, neighbours))
     sent = fraction * weights
 
@@ -133,7 +134,7 @@ def _own_surplus(state: State, own: Array, volumes: Array, neighbours: Array) ->
     offspring is a draw from the true law, so it can stand in for that bias. The first term would do
     so if the other draws were a Poisson sample; the second allows for one draw from each parent.
     """
-    dimension = state.domain.dimension(state.particles.shape[1])
+    dimension = mobility.dimension(state)
     share, expected = own * volumes, jnp.maximum(neighbours, 1) + 2 ** (-dimension / 2)
     one_each = jnp.cbrt(share * volumes / expected + LEAST_DENSITY) * 3 ** (-dimension / 2)
     return jnp.maximum(share / jnp.maximum(1 - share, LEAST_REST) - one_each, -share)

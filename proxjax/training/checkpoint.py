@@ -13,6 +13,7 @@ from proxjax.training.archive import CheckpointError
 from proxjax.training.identity import Identity
 from proxjax.trajectory.journal import Failure, Journal
 from proxjax.trajectory.runner import Runner
+from proxjax.trajectory.windows import Windows
 
 LAST_PATIENCE = 10  # seconds that a last save waits for a reader of the file
 QUIET_REFUSALS = 10  # saves in a row that may fail before a warning
@@ -31,7 +32,8 @@ class Checkpoint:
         header = {
             "format": schema.FORMAT,
             "done": journal.done,
-            "every": journal.every,
+            "every": journal.windows.every,
+            "at": journal.windows.at,
             "failures": journal.failures,
             "domain": schema.domain_name(journal.state),
             "run": self.identity.marks,
@@ -49,17 +51,20 @@ class Checkpoint:
         self._refusals = 0
         return True
 
-    def resume(self, total: int, every: int, any_every: bool) -> Journal:
+    def resume(self, total: int, windows: Windows, any_every: bool) -> Journal:
         """With `any_every`, a history that is thinner than asked for stays as it is."""
         header, arrays = schema.read(self.path)
-        if any_every:
-            every = header["every"] * -(-every // header["every"])
+        kept = schema.windows_in(header)
+        if any_every and kept.every and windows.every:
+            windows = Windows(kept.every * -(-windows.every // kept.every))
         saved = self.identity.marks_in(header)
         cause = self.identity.mismatch(saved, header["done"], arrays)
         if not cause and header["done"] > total:
             cause = f"it has taken {header['done']} steps, more than the {total} asked for"
-        if not cause and every % header["every"]:
-            cause = f"its history has an entry every {header['every']} steps, not {every}"
+        lacking = np.setdiff1d(windows.ends(header["done"]), kept.ends(header["done"]))
+        if not cause and len(lacking):
+            held = f"every {kept.every} steps" if kept.every else "at other steps"
+            cause = f"its history has an entry {held}, and none at step {lacking[0]}"
         if cause:
             raise CheckpointError(
                 f"{self.path} holds another run: {cause}. It is unchanged; save this one elsewhere"
@@ -69,10 +74,10 @@ class Checkpoint:
         history = schema.restore(arrays, "history", self.identity.entry)
         entries = jax.tree.map(lambda a: np.moveaxis(a, start.step.ndim, 0), history)
         failed = tuple(Failure(*failure) for failure in header["failures"])
-        journal = Journal(state, header["every"], header["done"], (entries,), failed)
+        journal = Journal(state, kept, header["done"], (entries,), failed)
         if saved["max_iters"] < self.identity.marks["max_iters"]:
             journal = failures.retry_solves(self.runner, journal)
-        return journal.thinned(every)
+        return journal.thinned(windows)
 
 
 def _place(array: Any, like: jax.Array) -> jax.Array:

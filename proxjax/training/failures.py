@@ -1,6 +1,5 @@
 """Find the step at which a lane fails, say why, and try it again once the remedy is taken."""
 
-import math
 from typing import Any
 
 import jax
@@ -61,10 +60,10 @@ def _catch_up(runner: Runner, journal: Journal, lane: int) -> Journal:
     steps = to_host(journal.state.step) - to_host(runner.start.step)
     only = np.arange(steps.size).reshape(steps.shape) == lane
     done, entries = int(steps.flat[lane]), journal.entries()
-    kept = take(entries, slice(math.ceil(done / journal.every)))
+    kept = take(entries, slice(journal.windows.count(done)))
     kept = kept._replace(converged=kept.converged | True)  # as all its steps so far were
     others = tuple(Failure(int(other)) for other in np.flatnonzero(~only))
-    behind = Journal(journal.state, journal.every, done, (kept,), others)
+    behind = Journal(journal.state, journal.windows, done, (kept,), others)
     while behind.done < journal.done and behind.alive().any():
         behind = take_piece(runner, behind, journal.done)
 

@@ -24,6 +24,7 @@ from proxjax.trajectory.journal import Journal, take
 from proxjax.trajectory.lanes import in_lane, setting_at
 from proxjax.trajectory.runner import Runner
 from proxjax.trajectory.scan import Job
+from proxjax.trajectory.windows import Windows
 
 PROBE_STEPS = 2
 SAMPLES = 64
@@ -55,7 +56,7 @@ class Identity:
                 "checkpoint cannot save a jax.Ref that the run's functions use; keep what changes "
                 "in state.extra, and close over plain arrays"
             )
-        state, entries = runner.take(Journal(start, PROBE_STEPS), PROBE_STEPS)
+        state, entries = runner.take(Journal(start, Windows(PROBE_STEPS)), PROBE_STEPS)
         self.entry: History = take(entries, 0)
         self.first = _on_host("start", start)
         outcome = _on_host("probe/state", state) | _on_host("probe/history", self.entry)

@@ -15,8 +15,9 @@ from proxjax.state import Anchor, Extra, State
 from proxjax.training import archive, migrations
 from proxjax.training.archive import Arrays, CheckpointError
 from proxjax.trajectory.history import History
+from proxjax.trajectory.windows import Windows
 
-FORMAT = 4
+FORMAT = 5
 
 
 def layout(node: Any) -> Any:
@@ -33,11 +34,7 @@ def layout(node: Any) -> Any:
         }
     if isinstance(node, State):
         box: Any = node.domain
-        walls = isinstance(box, Box) and {
-            "low": box.low,
-            "high": box.high,
-            "periodic": box.periodic,
-        }
+        walls = box.has_edges and {"low": box.low, "high": box.high, "periodic": box.periodic}
         return {
             "particles": node.particles,
             "weights": node.weights,
@@ -47,6 +44,7 @@ def layout(node: Any) -> Any:
             "seed": node.seed,
             "extra": node.extra.entries,
             "domain": walls or jax.tree.leaves(node.domain),
+            "mobility": node.mobility,
             "optimizer": node.optimizer_state,
             "optimizer_arrays": jax.tree.leaves(node.optimizer),
             "resolved": node.resolved,
@@ -74,7 +72,15 @@ def restore(arrays: Arrays, prefix: str, like: PyTree) -> PyTree:
 
 
 def domain_name(state: Any) -> str | None:
-    return type(state.domain).__name__ if isinstance(state, State) else None
+    """Its class, and then the numbers of any columns that it is confined to: "Sphere 1 2"."""
+    if not isinstance(state, State):
+        return None
+    columns = getattr(state.domain, "columns", None) or ()
+    return " ".join([type(state.domain).__name__, *map(str, columns)])
+
+
+def windows_in(header: dict[str, Any]) -> Windows:
+    return Windows(header["every"], tuple(header.get("at", ())))
 
 
 def read(path: Path) -> tuple[dict[str, Any], Arrays]:
@@ -102,7 +108,7 @@ def load(path: str | os.PathLike, like: Any = None) -> tuple[Any, History]:
         return 0 if prefix in arrays else dict.fromkeys(inner, 0) or None
 
     if like is None:
-        like = _plain_state(header.get("domain"))
+        like = _plain_state(header.get("domain") or "Domain", "state/mobility" in arrays)
     if isinstance(like, State):
         names = {name.partition("/")[0] for name in by_name("state/extra") or ()}
         found = {name: by_name(f"state/extra/{name}") for name in names}
@@ -112,16 +118,19 @@ def load(path: str | os.PathLike, like: Any = None) -> tuple[Any, History]:
         state = restore(arrays, "state", like)
     except CheckpointError as error:
         raise CheckpointError(f"{path}: {error}; pass the run's first state as `like`") from None
-    return jax.device_put(state), restore(arrays, "history", history)
+    return jax.device_put(state), windows_in(header).shown(restore(arrays, "history", history))
 
 
-def _plain_state(domain: str | None) -> State:
+def _plain_state(domain: str, has_mobility: bool) -> State:
     any_leaf: Any = 0
+    kind, *columns = domain.split()
+    domains = {"Box": Box(0, 1), "Sphere": Sphere(list(map(int, columns)) or None)}
     return State(
         **dict.fromkeys(["particles", "weights", "step", "mass", "seed"], any_leaf),
         **dict.fromkeys(["free_mass", "resolved", "pending_kick", "other_neuron"], any_leaf),
         extra=Extra({}),
-        domain={"Box": Box(0, 1), "Sphere": Sphere()}.get(domain or "", Domain()),
+        domain=domains.get(kind, Domain()),
+        mobility=any_leaf if has_mobility else None,
         optimizer=None,
         optimizer_state=None,
         anchor=Anchor(any_leaf, any_leaf),

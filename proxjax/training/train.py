@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -24,6 +24,7 @@ from proxjax.trajectory.history import History
 from proxjax.trajectory.journal import Journal
 from proxjax.trajectory.runner import Runner
 from proxjax.trajectory.scan import Schedule, make_job
+from proxjax.trajectory.windows import checked_windows
 
 S = TypeVar("S")
 
@@ -47,6 +48,7 @@ def train(
     step_fn: StepFunction = step,
     solver: Solver | None = None,
     every: int | None = None,
+    at: Sequence[int] | None = None,
     record: Callable[[S], Any] | None = None,
     mesh: Mesh | None = None,
     checkpoint: str | os.PathLike | None = None,
@@ -67,10 +69,10 @@ def train(
         CheckpointError: if the file is damaged, is being written, or holds another run.
     """
     total = checks.count("num_steps", num_steps)
-    any_every = every is None
-    if every is None:
+    any_every = every is None and at is None
+    if any_every:
         every = 1 << ((total - 1) // MOST_ENTRIES).bit_length()
-    every = checks.count("every", every)
+    windows = checked_windows(every, at, total)
     job = make_job(state, energy, hyper, solver or Solver(), step_fn, record)
     if not is_eager():
         raise TypeError("train runs on the host; under jit, vmap or grad, use run or sweep")
@@ -79,12 +81,12 @@ def train(
         raise ValueError("mesh spreads the lanes of a sweep; for one run, shard its data or cloud")
     lanes.require_memory(state, size)
     runner = Runner(state, job, size, (mesh or lanes.default_mesh(state, job)) if size else None)
-    journal = runner.begin(total, every)
+    journal = runner.begin(total, windows)
     writer = not runner.shared or jax.process_index() == 0
 
     with _opened(checkpoint, runner, writer) as file:
         if file and file.path.exists():
-            journal = file.resume(total, every, any_every)
+            journal = file.resume(total, windows, any_every)
         quiet = None if progress and writer else True
         with tqdm(
             total=total, initial=journal.done, unit="step", disable=quiet, leave=False
@@ -137,7 +139,7 @@ def _finish(
 
 
 def _conclude(journal: Journal) -> tuple[Any, History]:
-    state, history = journal.state, journal.history()
+    state, history = journal.state, journal.windows.shown(journal.history())
     label = "lane {}: {}" if state.step.ndim else "{1}"
     message = "\n".join(label.format(lane, text) for lane, _, text in sorted(journal.failures))
     if not journal.alive().any():

@@ -1,6 +1,6 @@
 """`run` and `sweep`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -18,6 +18,7 @@ from proxjax.trajectory import lanes
 from proxjax.trajectory.history import History
 from proxjax.trajectory.runner import Runner
 from proxjax.trajectory.scan import Job, Schedule, make_job
+from proxjax.trajectory.windows import Windows, checked_windows
 
 S = TypeVar("S")
 
@@ -31,6 +32,7 @@ def run(
     step_fn: StepFunction = step,
     solver: Solver | None = None,
     every: int = 1,
+    at: Sequence[int] | None = None,
     record: Callable[[S], Any] | None = None,
 ) -> tuple[S, History]:
     """Take `num_steps` steps in one compiled, differentiable loop.
@@ -45,10 +47,12 @@ def run(
         step_fn: `step`, another of the steps, or a function like them.
         solver: when the proximal solver stops.
         every: steps for each entry of the history.
+        at: in place of `every`, the steps after which to make an entry. They count from this
+            call's start, and rise from 1 to at most `num_steps`; repeats are merged.
         record: a function of the state, whose values go in `history.record`.
     """
     job = make_job(state, energy, hyper, solver, step_fn, record)
-    return _drive(state, job, None, None, num_steps, every)
+    return _drive(state, job, None, None, num_steps, every, at)
 
 
 def sweep(
@@ -60,6 +64,7 @@ def sweep(
     step_fn: StepFunction = step,
     solver: Solver | None = None,
     every: int = 1,
+    at: Sequence[int] | None = None,
     record: Callable[[S], Any] | None = None,
     mesh: Mesh | None = None,
 ) -> tuple[S, History]:
@@ -77,25 +82,33 @@ def sweep(
     size = lanes.count_lanes(state, hyper)
     if size is None:
         raise ValueError("sweep needs a grid for hyper, or a batch of states; for one, use run")
-    return _drive(state, job, size, mesh or lanes.default_mesh(state, job), num_steps, every)
+    return _drive(state, job, size, mesh or lanes.default_mesh(state, job), num_steps, every, at)
 
 
 def _drive(
-    state: Any, job: Job, size: int | None, mesh: Mesh | None, num_steps: int, every: int
+    state: Any, job: Job, size: int | None, mesh: Mesh | None, num_steps: int, every: int, at: Any
 ) -> tuple[Any, History]:
     total = checks.count("num_steps", num_steps, least=0)
-    every = min(checks.count("every", every), max(total, 1))
+    windows = checked_windows(None if at is not None and every == 1 else every, at, total)
+    if windows.every:
+        windows = Windows(min(windows.every, max(total, 1)))
     lanes.require_memory(state, size)
-    one_cpu = on_cpu() and jax.device_count() == 1 and mesh is None
-    if total and one_cpu and is_eager() and not jax.config.jax_disable_jit:
-        # The same program, called in pieces: nothing can stop a CPU within one.
+    # The same program, called in pieces. Nothing can stop a CPU within one; and an accelerator
+    # needs them to know the lengths of uneven windows.
+    in_pieces = jax.device_count() == 1 and mesh is None and (on_cpu() or at is not None)
+    if total and in_pieces and is_eager() and not jax.config.jax_disable_jit:
         runner = Runner(state, job, size, None)
-        journal = runner.begin(total, every)
+        journal = runner.begin(total, windows)
         while journal.done < total:
             count = runner.next_length(journal, total)
             journal = journal.add(*runner.take(journal, count), count)
-        return journal.state, jax.device_put(journal.history())
+        return journal.state, jax.device_put(windows.shown(journal.history()))
+    lengths = total, windows.every or windows
     if size is None:
-        return afresh(lanes.scan_one)(state, job, total, every)
-    numbers = lanes.place(np.arange(size), mesh)
-    return afresh(lanes.scan_lanes)(numbers, state, job, total, every, size, mesh is not None)
+        state, history = afresh(lanes.scan_one)(state, job, *lengths)
+    else:
+        numbers = lanes.place(np.arange(size), mesh)
+        state, history = afresh(lanes.scan_lanes)(
+            numbers, state, job, *lengths, size, mesh is not None
+        )
+    return state, windows.shown(history)

@@ -6,13 +6,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 
 class History(NamedTuple):
-    """One entry for each window of `every` steps, and one for a remainder.
+    """One entry for each window of `every` steps and a remainder, or for each step of `at`.
 
     Attributes:
         step: the step count at the window's end.
         risk: the energy before its last step.
         iterations: the most that any of its steps took.
-        converged: whether all of them did.
+        converged: whether all of them did. The last also answers for any steps past `at`.
         skipped: whether all of them were.
         record: `record(state)` at its end, or None.
         extra: the `extra` of its last step's info, or None.

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from proxjax.trajectory.history import History, merge
+from proxjax.trajectory.windows import Windows
 
 
 class Failure(NamedTuple):
@@ -21,12 +22,12 @@ class Failure(NamedTuple):
 class Journal(NamedTuple):
     """Immutable, so that an interrupt never finds it half updated.
 
-    Entry k covers steps k·every to (k + 1)·every of the `done`, however they were cut up. Each of
+    It has an entry for each window of the steps that are `done`, however they were cut up. Each of
     `pieces` holds some entries, with time on its first axis.
     """
 
     state: Any
-    every: int
+    windows: Windows
     done: int = 0
     pieces: tuple[History, ...] = ()
     failures: tuple[Failure, ...] = ()
@@ -34,7 +35,7 @@ class Journal(NamedTuple):
     def add(self, state: Any, piece: History, count: int) -> "Journal":
         """Note `count` more steps. If a window is open, they must all lie within it."""
         pieces = (*self.pieces, piece)
-        if self.done % self.every:
+        if self.windows.is_open(self.done):
             last = self.pieces[-1]
             closed = [take(last, slice(-1))] if len(last.step) > 1 else []
             pieces = (*self.pieces[:-1], *closed, merge(take(last, slice(-1, None)), piece))
@@ -48,14 +49,13 @@ class Journal(NamedTuple):
         """The entries on a time axis that follows the lanes', if there is one."""
         return jax.tree.map(lambda a: np.moveaxis(a, 0, self.state.step.ndim), self.entries())
 
-    def thinned(self, every: int) -> "Journal":
-        """As if it had been kept with windows of a multiple of their length."""
-        entries, size = self.entries(), every // self.every
-        firsts, total = np.arange(0, len(entries.step), size), len(entries.step)
-        members = (
-            take(entries, np.minimum(firsts + k, total - 1)) for k in range(min(size, total))
-        )
-        return self._replace(every=every, pieces=(functools.reduce(merge, members),))
+    def thinned(self, windows: Windows) -> "Journal":
+        """As if it had been kept with these windows, each of which is some of its own together."""
+        lasts = np.searchsorted(self.windows.ends(self.done), windows.ends(self.done))
+        entries, firsts = self.entries(), np.r_[0, lasts[:-1] + 1]
+        longest = (lasts - firsts).max() + 1
+        members = (take(entries, np.minimum(firsts + k, lasts)) for k in range(longest))
+        return self._replace(windows=windows, pieces=(functools.reduce(merge, members),))
 
     def alive(self) -> np.ndarray:
         """Which lanes have not failed."""

@@ -127,13 +127,18 @@ def _broadcast(leaves: list[Array], size: int) -> list[Array]:
 
 def in_lane(state: Any, job: Job, lane: Any) -> tuple[Any, Job]:
     own = jax.tree.map(lambda a: a[lane], state) if state.step.ndim else state
-    return own, job._replace(hyper=_in_lane(job.hyper, lane))
+    return own, job._replace(hyper=settings_of(job.hyper, lane))
 
 
-def _in_lane(hyper: Any, lane: Array) -> Any:
+def settings_of(hyper: Any, lanes: Any) -> Any:
+    """Those of one lane or several, from a grid or a schedule of grids."""
     if callable(hyper):
-        return lambda step: _in_lane(hyper(step), lane)
-    return jax.tree.map(lambda a: jnp.asarray(a)[lane] if jnp.ndim(a) else a, hyper)
+        return lambda step: settings_of(hyper(step), lanes)
+    xp: Any = jnp if isinstance(lanes, jax.Array) else np
+    return jax.tree.map(
+        lambda a: (a if isinstance(a, jax.Array) else xp.asarray(a))[lanes] if np.ndim(a) else a,
+        hyper,
+    )
 
 
 def _first(size: int, tree: Any) -> Any:

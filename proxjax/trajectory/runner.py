@@ -16,6 +16,7 @@ from proxjax.trajectory import lanes
 from proxjax.trajectory.history import History
 from proxjax.trajectory.journal import Journal
 from proxjax.trajectory.scan import PIECE_ENTRIES, Job, require_room, with_entries_of
+from proxjax.trajectory.windows import Windows
 
 PIECE_SECONDS = 0.25  # how long Ctrl-C and the progress bar may have to wait
 GROWTH = 8  # of one piece's length over the last; on an accelerator, lengths are its powers
@@ -74,17 +75,17 @@ class Runner:
         spread = self.mesh is not None
         return lanes.place(numbers, self.mesh), state, self.job, *lengths, self.size, spread
 
-    def begin(self, total: int, every: int) -> Journal:
+    def begin(self, total: int, windows: Windows) -> Journal:
         history = self.call(self.start).outputs[1]
         entry_bytes = limits.size_in_bytes(history) // history.step.shape[-1]
-        require_room(math.ceil(total / every), entry_bytes, on_host=True)
-        return Journal(self.start, every)
+        require_room(windows.count(total), entry_bytes, on_host=True)
+        return Journal(self.start, windows)
 
     def next_length(self, journal: Journal, total: int, most: int | None = None) -> int:
         """How many steps the next piece should take."""
-        every, into_window = journal.every, journal.done % journal.every
         entries = self.call(self.start).outputs[1].step.shape[-1] if on_cpu() else PIECE_ENTRIES
-        room = every - into_window if into_window else entries * every
+        every, entries = journal.windows.ahead(journal.done, entries)
+        room = entries * every
         if jax.config.jax_debug_nans:  # a piece with a NaN is taken again, slowly
             room = 1
         count = min(most or self._pace[0], total - journal.done, room)
@@ -95,7 +96,7 @@ class Runner:
 
     def take(self, journal: Journal, count: int) -> tuple[Any, History]:
         """The state after `count` more steps, and their entries on the host, time first."""
-        began, every = time.perf_counter(), min(journal.every, count)
+        began, every = time.perf_counter(), min(journal.windows.ahead(journal.done, 1)[0], count)
         arguments = self._arguments(journal.state, journal.alive(), count, every)
         state, history = self.call(self.start, count, every)(*arguments)
         jax.block_until_ready(history.step)  # the one wait that Ctrl-C can interrupt

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from proxjax._internal import limits, loops
@@ -16,6 +17,7 @@ from proxjax.hyper import Hyper, Solver
 from proxjax.state import State, StepInfo, clouds_in
 from proxjax.steps import contract
 from proxjax.trajectory.history import History, merge
+from proxjax.trajectory.windows import Windows
 
 Schedule = Callable[[Array], Hyper]
 
@@ -47,7 +49,8 @@ def make_job(state: Any, energy: Any, hyper: Any, solver: Any, step_fn: Any, rec
 def scan_steps(state: Any, job: Job, count: Any, every: Any, lanes: int) -> tuple[Any, History]:
     """`count` steps. With traced lengths there is no gradient, and the history has spare room.
 
-    `lanes` is how many such runs there are, whose histories must fit in memory together.
+    `every` is a number of steps, or `Windows` with steps `at` which they end. `lanes` is how many
+    such runs there are, whose histories must fit in memory together.
     """
 
     def entry(state: Any, info: StepInfo) -> History:
@@ -56,7 +59,8 @@ def scan_steps(state: Any, job: Job, count: Any, every: Any, lanes: int) -> tupl
         return History(step=state.step, record=recorded, **info._asdict())
 
     if jax.config.jax_disable_jit and count:
-        return _step_in_python(job, entry, state, int(count), int(every))
+        windows = every if isinstance(every, Windows) else Windows(int(every))
+        return _step_in_python(job, entry, state, np.diff(windows.ends(int(count)), prepend=0))
     state, step = _settle(job, state)
 
     def blank() -> StepInfo:
@@ -76,7 +80,10 @@ def scan_steps(state: Any, job: Job, count: Any, every: Any, lanes: int) -> tupl
     carry = (leaves, blank())
     parts = trace(merged_step, carry), trace(close, carry), carry
     entry_bytes = lanes * limits.size_in_bytes(parts[1].outputs[1])
-    if isinstance(count, int):
+    if isinstance(every, Windows):
+        require_room(every.count(count), entry_bytes)
+        carry, history = loops.uneven_windows(*parts, np.diff(every.ends(count), prepend=0))
+    elif isinstance(count, int):
         require_room(-(-count // every), entry_bytes)
         carry, history = loops.windows(*parts, count, every)
     else:
@@ -98,17 +105,13 @@ def _settle(job: Job, state: Any) -> tuple[Any, Program]:
 
 
 def _step_in_python(
-    job: Job,
-    entry: Callable[..., History],
-    state: Any,
-    count: int,
-    every: int,
+    job: Job, entry: Callable[..., History], state: Any, lengths: np.ndarray
 ) -> tuple[Any, History]:
     """For `jax.disable_jit`, under which a step is given arrays, and never tracers."""
     entries = []
-    for first in range(0, count, every):
+    for length in lengths:
         infos = []
-        for _ in range(min(every, count - first)):
+        for _ in range(length):
             state, info = job.take_step(state)
             infos.append(info)
         entries.append(entry(state, functools.reduce(merge, infos)))
@@ -116,7 +119,7 @@ def _step_in_python(
 
 
 def require_room(entries: int, entry_bytes: int, on_host: bool = False) -> None:
-    remedy = f"every is too small, for a history of {entries:,} entries"
+    remedy = f"every is too small, or at too long, for a history of {entries:,} entries"
     limits.require_memory({remedy: 2 * entries * entry_bytes}, on_host)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 import proxjax as pj
 from proxjax.experiments import EXPERIMENTS
-from proxjax.experiments.recipes import Setup, paper_job
+from proxjax.experiments.recipes import Job, paper_job
 
 
 class Settings(NamedTuple):
@@ -66,7 +66,7 @@ def step(
     return new, z * (q @ gamma)
 
 
-def in_torch(job: Setup, steps: int, tol: float = 1e-3) -> Callable[[], tuple]:
+def in_torch(job: Job, steps: int, tol: float = 1e-3) -> Callable[[], tuple]:
     """A function that takes these steps from the job's state, and returns (θ, ρ)."""
     import torch
 
@@ -93,7 +93,7 @@ def in_torch(job: Setup, steps: int, tol: float = 1e-3) -> Callable[[], tuple]:
     return run
 
 
-def in_jax(job: Setup, steps: int, tol: float = 1e-3) -> Callable[[], tuple]:
+def in_jax(job: Job, steps: int, tol: float = 1e-3) -> Callable[[], tuple]:
     """The same, as one `lax.scan`."""
     s = _settings(job, tol)
 
@@ -112,7 +112,7 @@ def in_jax(job: Setup, steps: int, tol: float = 1e-3) -> Callable[[], tuple]:
     return lambda: run(*_arrays(job))
 
 
-def talk_job(name: str) -> Setup:
+def talk_job(name: str) -> Job:
     """One of the talk's runs, at its middle β."""
     job = paper_job(EXPERIMENTS[name].paper, EXPERIMENTS[name].split(0), 0)
     return job._replace(hyper=jax.tree.map(np.median, job.hyper))
@@ -130,11 +130,11 @@ def check(name: str, baseline: Callable[..., Any]) -> None:
         np.testing.assert_allclose(weights, ours.weights, rtol=1e-8)
 
 
-def _settings(job: Setup, tol: float) -> Settings:
+def _settings(job: Job, tol: float) -> Settings:
     return Settings(*(float(getattr(job.hyper, name)) for name in Settings._fields[:4]), tol)
 
 
-def _arrays(job: Setup) -> tuple:
+def _arrays(job: Job) -> tuple:
     x = job.energy.data.x
     x = x if isinstance(x, tuple) else jnp.pad(x, ((0, 0), (1, 0)), constant_values=1)
     return (job.state.particles, job.state.weights), x, job.energy.data.y

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import proxjax as pj
-from benchmarks import against_ott, literal, overheads, scaling
+from benchmarks import against_ott, literal, overheads, parts, scaling
 from benchmarks.literal import talk_job
 from benchmarks.measure import (
     compile_seconds,
@@ -22,18 +22,18 @@ from benchmarks.measure import (
     race,
     seconds_each,
 )
-from proxjax.experiments.recipes import Setup
+from proxjax.experiments.recipes import Job
 from proxjax.randomness import NOISE_GENERATOR
 from proxjax.state import Anchor
 
 SETTLE = 1000  # steps taken before timing: what the rest of a long run is like
 
 
-def settled(job: Setup) -> Setup:
+def settled(job: Job) -> Job:
     return job._replace(state=stepper(job, SETTLE)()[0])
 
 
-def stepper(job: Setup, steps: int, **changes: Any) -> Callable[[], Any]:
+def stepper(job: Job, steps: int, **changes: Any) -> Callable[[], Any]:
     job = job._replace(**changes)
     return jitted(pj.run, job.state, job.energy, job.hyper, steps, step_fn=job.step_fn, every=steps)
 
@@ -60,7 +60,7 @@ def unit_seconds() -> dict[str, float]:
     }
 
 
-def floor(job: Setup, iterations: int) -> float:
+def floor(job: Job, iterations: int) -> float:
     """A product forward and one back, the activations and the noise; and for a solve, the
     distances, their exponentials and two matrix-vector products an iteration."""
     (size, columns), x = job.state.particles.shape, job.energy.data.x
@@ -99,7 +99,7 @@ def plain_neuron(theta: jax.Array, x: jax.Array) -> jax.Array:
     return theta[0] * jnp.tanh(theta[2:] @ x + theta[1])
 
 
-def synthetic(size: int, rows: int, features: int, outputs: int | None = None) -> Setup:
+def synthetic(size: int, rows: int, features: int, outputs: int | None = None) -> Job:
     """The talk's WDBC job with `step`, on a generated table."""
     state, energy = scaling.problem(size, rows, features, outputs)
     hyper = pj.Hyper(1e3, 0.1)
@@ -153,6 +153,7 @@ PARTS = {
     "prox": against_ott.main,
     "interfaces": interfaces,
     "loop": overheads.loop,
+    "parts": parts.main,
     "calls": overheads.calls,
     "command": overheads.command,
     "scaling": scaling.main,

@@ -81,7 +81,10 @@ class State(eqx.Module):
     anchor: Anchor
     pending_kick: Float[Array, ""]
     other_neuron: Bool[Array, ""]
-    mobility: Float[Array, " p"] | None = None
+    mobility: Float[Array, " p"] | None
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update({"mobility": None} | fields)  # which a pickle from before 0.6.0 lacks
 
     def replace(self, **changes: Any) -> "State":
         """A copy with these fields changed. A dict for `extra` is merged into the old entries.

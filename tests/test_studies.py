@@ -1,3 +1,6 @@
+import pickle
+from pathlib import Path
+
 import chex
 import equinox as eqx
 import jax
@@ -176,6 +179,15 @@ def test_a_deep_network_is_told_which_step_it_needs(name):
     job = deep.init([deep.Cloud(setup()[0])]), deep.Risk(*problem()[2:]), HYPER, 1
     with pytest.raises(TypeError, match=r"step_fn=deep\.step"):
         pj.study(*job, step_fn=getattr(pj, f"{name}step"))
+
+
+@pytest.mark.slow
+def test_a_study_that_was_pickled_by_0_5_0_opens_and_goes_on():
+    result = pickle.loads((Path(__file__).parent / "fixtures/study-0.5.0.pkl").read_bytes())
+    assert len(result.to_frame()) == 4
+    state, _ = pj.run(result.select(seed=1).state, pj.Potential(bowl), HYPER, 2)
+    assert state.step == 4
+    np.testing.assert_allclose(np.linalg.norm(state.particles, axis=1), 1, rtol=1e-6)
 
 
 def test_a_parameter_that_nothing_takes_is_refused():

@@ -201,7 +201,7 @@ def test_a_damaged_file_is_refused_and_kept(tmp_path, damage):
     assert path.read_bytes() == before
 
 
-# The files of formats 1 to 3 are ten steps by releases 0.1.0 to 0.3.0. Never write them again.
+# The files of formats 1 to 4 are ten steps by releases 0.1.0 to 0.5.0. Never write them again.
 def assert_holds_all_of(path, loaded):
     with np.load(path) as raw:
         saved = [raw[entry] for entry in raw if entry.startswith(("state/", "history/"))]
@@ -262,6 +262,19 @@ def test_formats_2_and_3_open_whole_and_resume(tmp_path, name):
     resumed = pj.train(*job, 20, checkpoint=path, **options)
     assert_identical(resumed[1].risk[..., :10], saved[1].risk)
     chex.assert_trees_all_close(resumed, pj.train(*job, 20, **options), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sphere", "conic"])
+def test_format_4_opens_whole_and_resumes(tmp_path, name):
+    job, options = (*setup(), HYPER), {"step_fn": pj.conic_step}
+    if name == "sphere":
+        start = crowd(dimension=3, domain=pj.Sphere())[0]
+        job, options = (start, pj.Potential(lambda u: u[0]), WARM), {}
+    path = shutil.copy(FIXTURES / f"format-4-{name}.npz", tmp_path)
+    assert_holds_all_of(path, pj.load(path))
+    resumed = pj.train(*job, 20, checkpoint=path, **options)
+    np.testing.assert_allclose(resumed[1].risk, pj.train(*job, 20, **options)[1].risk, rtol=1e-3)
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ class Split(NamedTuple):
         return int(max(self.y.max(), self.y_test.max())) + 1 if self.y.dtype.kind in "iu" else 0
 
 
-class Setup(NamedTuple):
+class Job(NamedTuple):
     """A run that is ready to start, and how to judge it."""
 
     state: State
@@ -70,7 +70,7 @@ class PaperRecipe:
     noise_scale: float = 1.0
 
 
-def paper_job(recipe: PaperRecipe, split: Split, seed: int) -> Setup:
+def paper_job(recipe: PaperRecipe, split: Split, seed: int) -> Job:
     if not split.classes:
         raise ValueError("a PaperRecipe is for classes: paper_step's flow ends at 2y")
     many, features = split.classes > 2, split.x.shape[1]
@@ -87,7 +87,7 @@ def paper_job(recipe: PaperRecipe, split: Split, seed: int) -> Setup:
     if not many:
         particles[:, 0], particles[:, 1] = 1 + 0.1 * unit[:, 0], recipe.bias_range * unit[:, 1]
     beta = np.asarray(recipe.beta)
-    return Setup(
+    return Job(
         state=init(jax.random.key(seed), particles, mass=recipe.mass),
         energy=risk(x, split.y),
         hyper=Hyper(beta, recipe.step_size, recipe.epsilon, noise_scale=recipe.noise_scale),
@@ -100,7 +100,7 @@ def paper_job(recipe: PaperRecipe, split: Split, seed: int) -> Setup:
     )
 
 
-def planned_job(plan: Plan, split: Split, seed: int, penalty: float | None) -> Setup:
+def planned_job(plan: Plan, split: Split, seed: int, penalty: float | None) -> Job:
     """What the estimators do. The test rows have no say in any choice.
 
     `penalty` is what the search chose when this run began, if it is being resumed. Another
@@ -124,7 +124,7 @@ def planned_job(plan: Plan, split: Split, seed: int, penalty: float | None) -> S
             )
         start = training.start(plan, seed)
     test.fitted_bins.update(training.fitted_bins)
-    return Setup(
+    return Job(
         state=start,
         energy=training.risk(plan),
         hyper=plan.schedule(),

@@ -9,7 +9,7 @@ import numpy as np
 
 from proxjax.energies.risk import Risk
 from proxjax.experiments.catalogue import Experiment
-from proxjax.experiments.recipes import PaperRecipe, Setup, Split, paper_job, planned_job
+from proxjax.experiments.recipes import Job, PaperRecipe, Split, paper_job, planned_job
 from proxjax.networks.predict import predict
 from proxjax.state import State
 from proxjax.tabular.table import Plan
@@ -24,7 +24,7 @@ class Result(NamedTuple):
     scores: list[dict[str, Any]]
     state: State
     history: History
-    job: Setup
+    job: Job
     split: Split
 
 

@@ -96,7 +96,7 @@ def _explain(
         values = to_host(array)
         return values[lane] if after.step.ndim and values.ndim else values
 
-    step, hyper = int(own(journal.state.step)), runner.job.hyper
+    step, hyper = int(own(journal.state.step)), runner.dynamics.hyper
     if callable(hyper):
         hyper = setting_at(hyper, np.int32(step))
     for name, values, (test, wanted) in ranges(hyper):
@@ -104,7 +104,9 @@ def _explain(
             return "hyper", f"{name} must be {wanted}, got {own(values)} at step {step}"
     if own(after.step) <= step:
         return "step_fn", f"step_fn did not count step {step}; return advance(state)"
-    if (iterations := own(entry.iterations)) >= np.max((runner.job.solver or Solver()).max_iters):
+    if (iterations := own(entry.iterations)) >= np.max(
+        (runner.dynamics.solver or Solver()).max_iters
+    ):
         return GAVE_UP, (
             f"the proximal solver did not converge in {iterations} iterations at step {step}; "
             "raise epsilon to step_size / beta or more, or raise Solver.max_iters"
@@ -115,13 +117,13 @@ def _explain(
         return "hyper", (
             f"beta is infinite in this precision, and this step needs a finite one (step {step})"
         )
-    lattices = [e for e in functions.find(OnLattice, runner.job.energy) if e.has_lattice]
+    lattices = [e for e in functions.find(OnLattice, runner.dynamics.energy) if e.has_lattice]
     if lattices and np.isnan(own(entry.risk)) and finite_particles:
         return "energy", (
             f"the lattice no longer resolves the cloud at step {step}, as it has collapsed or "
             f"spread; raise `lattice` in {type(lattices[0]).__name__}"
         )
-    has_data = functions.find(Data, runner.job.energy)
+    has_data = functions.find(Data, runner.dynamics.energy)
     if step == own(runner.start.step) and not finite_risk:
         advice = "; standardise the data, and check the loss" if has_data else ""
         return "energy", f"the energy is not finite at the starting cloud, at step {step}{advice}"

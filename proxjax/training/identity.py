@@ -23,7 +23,7 @@ from proxjax.trajectory.history import History
 from proxjax.trajectory.journal import Journal, take
 from proxjax.trajectory.lanes import in_lane, setting_at
 from proxjax.trajectory.runner import Runner
-from proxjax.trajectory.scan import Job
+from proxjax.trajectory.scan import Dynamics
 from proxjax.trajectory.windows import Windows
 
 PROBE_STEPS = 2
@@ -43,14 +43,14 @@ class Identity:
     """
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, job, start = runner, runner.job, runner.start
-        self.solver: Solver = job.solver or Solver()
+        self.runner, dynamics, start = runner, runner.dynamics, runner.start
+        self.solver: Solver = dynamics.solver or Solver()
         uncompiled = jax.config.jax_disable_jit
         with jax.disable_jit(False):
-            compiled = Runner(start, job, runner.size, runner.mesh) if uncompiled else runner
+            compiled = Runner(start, dynamics, runner.size, runner.mesh) if uncompiled else runner
             program, digest = compiled.call(compiled.start).program, compiled.digest()
             # Derivative rules add numbers that change with JAX, so take the energy without them.
-            energy = Call(_risk, (start, job)).program
+            energy = Call(_risk, (start, dynamics)).program
         if program.holds_refs():
             raise ValueError(
                 "checkpoint cannot save a jax.Ref that the run's functions use; keep what changes "
@@ -66,16 +66,26 @@ class Identity:
             if leaf.dtype.kind == "f"
         }
         numbers = [*users_numbers(program, derivatives=False), *users_numbers(energy, True)]
-        step_fn, schedule = job.step_fn.value, job.hyper if callable(job.hyper) else None
-        held = [job.step_fn, job.record, schedule, functions.find(functions.Function, start)]
+        step_fn, schedule = (
+            dynamics.step_fn.value,
+            dynamics.hyper if callable(dynamics.hyper) else None,
+        )
+        held = [
+            dynamics.step_fn,
+            dynamics.record,
+            schedule,
+            functions.find(functions.Function, start),
+        ]
         arrays = [
             *functions.partition(held, TRACED)[0],
             *program.constants,
             *embedded_arrays(program),
         ]
         self.marks: dict[str, Any] = {
-            "versions": _versions(mesh_of((start, job)), runner.mesh),
-            "data": _sha256("".join(map(hosts.digest, functions.partition(job.energy, TRACED)[0]))),
+            "versions": _versions(mesh_of((start, dynamics)), runner.mesh),
+            "data": _sha256(
+                "".join(map(hosts.digest, functions.partition(dynamics.energy, TRACED)[0]))
+            ),
             "domain": domain_name(start),
             "step_fn": getattr(getattr(step_fn, "plain", step_fn), "__name__", ""),
             "tol": None if self.solver.tol is None else np.ravel(self.solver.tol).tolist(),
@@ -92,7 +102,7 @@ class Identity:
     def marks_in(self, header: dict[str, Any]) -> dict[str, Any]:
         if header["format"] > 1:
             return header["run"]
-        return migrations.marks_of_format_1(header, self.marks, self.runner.job)
+        return migrations.marks_of_format_1(header, self.marks, self.runner.dynamics)
 
     def mismatch(self, saved: dict[str, Any], done: int, arrays: Arrays) -> str | None:
         """Why a checkpoint with these marks and arrays is another run's, if it is."""
@@ -132,16 +142,16 @@ class Identity:
 
     def _settings(self, done: int) -> Arrays:
         """The hyperparameters; for a schedule, at steps spread over those already taken."""
-        hyper = self.runner.job.hyper
+        hyper = self.runner.dynamics.hyper
         if callable(hyper):
             first = hosts.to_host(self.runner.start.step).min()
             hyper = setting_at(hyper, np.linspace(first, first + done - 1, SAMPLES, dtype=np.int32))
         return _on_host("hyper", {name: v for name, v, _ in ranges(hyper)} | {"extra": hyper.extra})
 
 
-def _risk(state: Any, job: Job) -> Any:
-    state, job = in_lane(state, job, 0)
-    return job.take_step(state)[1].risk
+def _risk(state: Any, dynamics: Dynamics) -> Any:
+    state, dynamics = in_lane(state, dynamics, 0)
+    return dynamics.take_step(state)[1].risk
 
 
 def _on_host(prefix: str, tree: Any) -> Arrays:

@@ -12,7 +12,7 @@ from proxjax._internal import hosts
 from proxjax._internal.functions import TRACED, Function
 from proxjax.training.archive import Arrays
 from proxjax.training.failures import GAVE_UP
-from proxjax.trajectory.scan import Job
+from proxjax.trajectory.scan import Dynamics
 
 FORMAT_1_NAMES = {
     r"^probe/0/": "probe/state/",
@@ -82,19 +82,23 @@ def _renamed(old: Arrays) -> Arrays:
     return arrays
 
 
-def marks_of_format_1(header: dict[str, Any], present: dict[str, Any], job: Job) -> dict[str, Any]:
+def marks_of_format_1(
+    header: dict[str, Any], present: dict[str, Any], dynamics: Dynamics
+) -> dict[str, Any]:
     """The marks of the present run, less those that the file's digests contradict."""
     digests, saved = header["digests"], present | NO_PROGRAM
     if digests["step_fn"] == _digest([np.bytes_(b"step")]):
         return {"obsolete": STEP_CHANGED}
-    leaves = jax.tree.leaves(job.energy, lambda node: isinstance(node, Function))
+    leaves = jax.tree.leaves(dynamics.energy, lambda node: isinstance(node, Function))
     data = [leaf for leaf in leaves if isinstance(leaf, (*TRACED, int))]
     for name, values in ("data", data), ("step_fn", [np.bytes_(saved["step_fn"].encode())]):
         if digests[name] != _digest(values):
             saved[name] = None
     # Only a hash of its max_iters was kept, so try the likely ones.
     for limit in map(float, [saved["max_iters"], *OLD_GAVE_UP.findall(str(header)), 1000]):
-        if digests["solver"] == _digest(jax.tree.leaves([job.solver and job.solver.tol, limit])):
+        if digests["solver"] == _digest(
+            jax.tree.leaves([dynamics.solver and dynamics.solver.tol, limit])
+        ):
             return saved | {"max_iters": limit}
     return saved | {"max_iters": np.inf}
 

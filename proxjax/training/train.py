@@ -23,7 +23,7 @@ from proxjax.trajectory import lanes
 from proxjax.trajectory.history import History
 from proxjax.trajectory.journal import Journal
 from proxjax.trajectory.runner import Runner
-from proxjax.trajectory.scan import Schedule, make_job
+from proxjax.trajectory.scan import Schedule, checked_dynamics
 from proxjax.trajectory.windows import checked_windows
 
 S = TypeVar("S")
@@ -73,14 +73,16 @@ def train(
     if any_every:
         every = 1 << ((total - 1) // MOST_ENTRIES).bit_length()
     windows = checked_windows(every, at, total)
-    job = make_job(state, energy, hyper, solver or Solver(), step_fn, record)
+    dynamics = checked_dynamics(state, energy, hyper, solver or Solver(), step_fn, record)
     if not is_eager():
         raise TypeError("train runs on the host; under jit, vmap or grad, use run or sweep")
     size = lanes.count_lanes(state, hyper)
     if size is None and mesh is not None:
         raise ValueError("mesh spreads the lanes of a sweep; for one run, shard its data or cloud")
     lanes.require_memory(state, size)
-    runner = Runner(state, job, size, (mesh or lanes.default_mesh(state, job)) if size else None)
+    runner = Runner(
+        state, dynamics, size, (mesh or lanes.default_mesh(state, dynamics)) if size else None
+    )
     journal = runner.begin(total, windows)
     writer = not runner.shared or jax.process_index() == 0
 

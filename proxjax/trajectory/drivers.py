@@ -17,7 +17,7 @@ from proxjax.steps.proxlearn import step
 from proxjax.trajectory import lanes
 from proxjax.trajectory.history import History
 from proxjax.trajectory.runner import Runner
-from proxjax.trajectory.scan import Job, Schedule, make_job
+from proxjax.trajectory.scan import Dynamics, Schedule, checked_dynamics
 from proxjax.trajectory.windows import Windows, checked_windows
 
 S = TypeVar("S")
@@ -51,8 +51,8 @@ def run(
             call's start, and rise from 1 to at most `num_steps`; repeats are merged.
         record: a function of the state, whose values go in `history.record`.
     """
-    job = make_job(state, energy, hyper, solver, step_fn, record)
-    return _drive(state, job, None, None, num_steps, every, at)
+    dynamics = checked_dynamics(state, energy, hyper, solver, step_fn, record)
+    return _drive(state, dynamics, None, None, num_steps, every, at)
 
 
 def sweep(
@@ -78,15 +78,23 @@ def sweep(
 
     The other arguments are `run`'s.
     """
-    job = make_job(state, energy, hyper, solver, step_fn, record)
+    dynamics = checked_dynamics(state, energy, hyper, solver, step_fn, record)
     size = lanes.count_lanes(state, hyper)
     if size is None:
         raise ValueError("sweep needs a grid for hyper, or a batch of states; for one, use run")
-    return _drive(state, job, size, mesh or lanes.default_mesh(state, job), num_steps, every, at)
+    return _drive(
+        state, dynamics, size, mesh or lanes.default_mesh(state, dynamics), num_steps, every, at
+    )
 
 
 def _drive(
-    state: Any, job: Job, size: int | None, mesh: Mesh | None, num_steps: int, every: int, at: Any
+    state: Any,
+    dynamics: Dynamics,
+    size: int | None,
+    mesh: Mesh | None,
+    num_steps: int,
+    every: int,
+    at: Any,
 ) -> tuple[Any, History]:
     total = checks.count("num_steps", num_steps, least=0)
     windows = checked_windows(None if at is not None and every == 1 else every, at, total)
@@ -97,7 +105,7 @@ def _drive(
     # needs them to know the lengths of uneven windows.
     in_pieces = jax.device_count() == 1 and mesh is None and (on_cpu() or at is not None)
     if total and in_pieces and is_eager() and not jax.config.jax_disable_jit:
-        runner = Runner(state, job, size, None)
+        runner = Runner(state, dynamics, size, None)
         journal = runner.begin(total, windows)
         while journal.done < total:
             count = runner.next_length(journal, total)
@@ -105,10 +113,10 @@ def _drive(
         return journal.state, jax.device_put(windows.shown(journal.history()))
     lengths = total, windows.every or windows
     if size is None:
-        state, history = afresh(lanes.scan_one)(state, job, *lengths)
+        state, history = afresh(lanes.scan_one)(state, dynamics, *lengths)
     else:
         numbers = lanes.place(np.arange(size), mesh)
         state, history = afresh(lanes.scan_lanes)(
-            numbers, state, job, *lengths, size, mesh is not None
+            numbers, state, dynamics, *lengths, size, mesh is not None
         )
     return state, windows.shown(history)

@@ -18,7 +18,7 @@ from proxjax.hyper import Hyper
 from proxjax.state import clouds_in
 from proxjax.steps.contract import working_bytes
 from proxjax.trajectory.history import History
-from proxjax.trajectory.scan import Job, Schedule, scan_steps
+from proxjax.trajectory.scan import Dynamics, Schedule, scan_steps
 
 # Lanes are vmapped while together they hold no more pairs and nodes than this, or take turns.
 CPU_PAIRS, ACCELERATOR_PAIRS = 2**17, 2**28
@@ -54,11 +54,11 @@ def require_memory(state: Any, lanes: int | None) -> None:
     limits.require_memory(needs)
 
 
-def default_mesh(state: Any, job: Job) -> Mesh | None:
-    arrays = [a for a in jax.tree.leaves((state, job)) if isinstance(a, jax.Array)]
+def default_mesh(state: Any, dynamics: Dynamics) -> Mesh | None:
+    arrays = [a for a in jax.tree.leaves((state, dynamics)) if isinstance(a, jax.Array)]
     if jax.device_count() == 1 or any(isinstance(a, jax.core.Tracer) for a in arrays):
         return None
-    for tree, lane_axes in ((job.energy, 0), (state, state.step.ndim)):
+    for tree, lane_axes in ((dynamics.energy, 0), (state, state.step.ndim)):
         for a in jax.tree.leaves(tree):
             shard = a.sharding.shard_shape(a.shape) if isinstance(a, jax.Array) else np.shape(a)
             if shard[lane_axes:] != np.shape(a)[lane_axes:]:
@@ -81,22 +81,22 @@ def place(lanes: np.ndarray, mesh: Mesh | None) -> Any:
 def scan_lanes(
     lanes: Int[Array, " L"],
     state: Any,
-    job: Job,
+    dynamics: Dynamics,
     count: Any,
     every: Any,
     size: int,
     spread: bool,
 ) -> tuple[Any, History]:
     """`scan_steps` for each of these lanes of the state and the settings."""
-    arrays, skeleton = functions.partition((state, job, count, every), functions.TRACED)
+    arrays, skeleton = functions.partition((state, dynamics, count, every), functions.TRACED)
 
     def local(lanes: Array, arrays: list[Array]) -> Any:
-        state, job, count, every = functions.combine(arrays, skeleton)
+        state, dynamics, count, every = functions.combine(arrays, skeleton)
 
         def one(lane: Array) -> Any:
-            return scan_steps(*in_lane(state, job, lane), count, every, size)
+            return scan_steps(*in_lane(state, dynamics, lane), count, every, size)
 
-        batch = _batch_size(len(lanes), state, job.energy)
+        batch = _batch_size(len(lanes), state, dynamics.energy)
         if batch == 1 or jax.config.jax_disable_jit:
             return lax.map(one, lanes)
         # Padded, since a smaller last batch would compile everything a second time.
@@ -111,8 +111,8 @@ def scan_lanes(
     return _first(size, jax.shard_map(local, mesh=mesh, check_vma=False, **specs)(lanes, arrays))
 
 
-def scan_one(state: Any, job: Job, count: Any, every: Any) -> tuple[Any, History]:
-    return scan_steps(state, job, count, every, 1)
+def scan_one(state: Any, dynamics: Dynamics, count: Any, every: Any) -> tuple[Any, History]:
+    return scan_steps(state, dynamics, count, every, 1)
 
 
 def repeat(state: Any, size: int) -> Any:
@@ -125,9 +125,9 @@ def _broadcast(leaves: list[Array], size: int) -> list[Array]:
     return [lax.broadcast(leaf, (size,)) for leaf in leaves]
 
 
-def in_lane(state: Any, job: Job, lane: Any) -> tuple[Any, Job]:
+def in_lane(state: Any, dynamics: Dynamics, lane: Any) -> tuple[Any, Dynamics]:
     own = jax.tree.map(lambda a: a[lane], state) if state.step.ndim else state
-    return own, job._replace(hyper=settings_of(job.hyper, lane))
+    return own, dynamics._replace(hyper=settings_of(dynamics.hyper, lane))
 
 
 def settings_of(hyper: Any, lanes: Any) -> Any:

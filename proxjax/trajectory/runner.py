@@ -15,7 +15,7 @@ from proxjax._internal.xla import on_cpu
 from proxjax.trajectory import lanes
 from proxjax.trajectory.history import History
 from proxjax.trajectory.journal import Journal
-from proxjax.trajectory.scan import PIECE_ENTRIES, Job, require_room, with_entries_of
+from proxjax.trajectory.scan import PIECE_ENTRIES, Dynamics, require_room, with_entries_of
 from proxjax.trajectory.windows import Windows
 
 PIECE_SECONDS = 0.25  # how long Ctrl-C and the progress bar may have to wait
@@ -23,11 +23,11 @@ GROWTH = 8  # of one piece's length over the last; on an accelerator, lengths ar
 
 
 class Runner:
-    """A job, with its functions as they were when it began, that takes any number of steps."""
+    """Takes any number of steps, with the functions as they were when it was made."""
 
-    def __init__(self, state: Any, job: Job, size: int | None, mesh: Mesh | None) -> None:
+    def __init__(self, state: Any, dynamics: Dynamics, size: int | None, mesh: Mesh | None) -> None:
         """`size` is the number of lanes, or None for one run."""
-        self.job, self.size, self.mesh = job, size, mesh
+        self.dynamics, self.size, self.mesh = dynamics, size, mesh
         self._calls: dict[Any, Call] = {}
         self.start = self._laid_out(self._completed(state))
         self.shared = not all(map(hosts.is_local, jax.tree.leaves(self.start)))
@@ -67,13 +67,13 @@ class Runner:
     def _arguments(self, state: Any, alive: np.ndarray | None, count: int, every: int) -> tuple:
         lengths = (np.int32(count), np.int32(every)) if on_cpu() else (count, every)
         if self.size is None:
-            return state, self.job, *lengths
+            return state, self.dynamics, *lengths
         numbers = np.arange(self.size)
         if alive is not None:
             # A failed lane repeats a healthy one, or its hopeless solves would slow down the rest.
             numbers = np.where(alive, numbers, alive.argmax())
         spread = self.mesh is not None
-        return lanes.place(numbers, self.mesh), state, self.job, *lengths, self.size, spread
+        return lanes.place(numbers, self.mesh), state, self.dynamics, *lengths, self.size, spread
 
     def begin(self, total: int, windows: Windows) -> Journal:
         history = self.call(self.start).outputs[1]

@@ -24,7 +24,7 @@ Schedule = Callable[[Array], Hyper]
 PIECE_ENTRIES, PIECE_BYTES = 4096, 2**20  # of history, that one piece can return
 
 
-class Job(NamedTuple):
+class Dynamics(NamedTuple):
     """All that a run is given, but for its state and its length."""
 
     energy: Any
@@ -38,15 +38,19 @@ class Job(NamedTuple):
         return contract.take_step(self.step_fn.value, state, self.energy, hyper, self.solver)
 
 
-def make_job(state: Any, energy: Any, hyper: Any, solver: Any, step_fn: Any, record: Any) -> Job:
+def checked_dynamics(
+    state: Any, energy: Any, hyper: Any, solver: Any, step_fn: Any, record: Any
+) -> Dynamics:
     contract.check_arguments(state, energy, hyper, solver)
     for name, function in ("step_fn", step_fn), ("record", record or step_fn):
         if not callable(function):
             raise TypeError(f"{name} must be a function, got a {type(function).__name__}")
-    return Job(energy, hyper, solver, Function.of(step_fn), record)
+    return Dynamics(energy, hyper, solver, Function.of(step_fn), record)
 
 
-def scan_steps(state: Any, job: Job, count: Any, every: Any, lanes: int) -> tuple[Any, History]:
+def scan_steps(
+    state: Any, dynamics: Dynamics, count: Any, every: Any, lanes: int
+) -> tuple[Any, History]:
     """`count` steps. With traced lengths there is no gradient, and the history has spare room.
 
     `every` is a number of steps, or `Windows` with steps `at` which they end. `lanes` is how many
@@ -55,13 +59,13 @@ def scan_steps(state: Any, job: Job, count: Any, every: Any, lanes: int) -> tupl
 
     def entry(state: Any, info: StepInfo) -> History:
         info = info._replace(converged=info.converged & contract.is_sound(state))
-        recorded = None if job.record is None else job.record(state)
+        recorded = None if dynamics.record is None else dynamics.record(state)
         return History(step=state.step, record=recorded, **info._asdict())
 
     if jax.config.jax_disable_jit and count:
         windows = every if isinstance(every, Windows) else Windows(int(every))
-        return _step_in_python(job, entry, state, np.diff(windows.ends(int(count)), prepend=0))
-    state, step = _settle(job, state)
+        return _step_in_python(dynamics, entry, state, np.diff(windows.ends(int(count)), prepend=0))
+    state, step = _settle(dynamics, state)
 
     def blank() -> StepInfo:
         info = jax.tree.map(zeros, step.outputs[1])
@@ -92,27 +96,27 @@ def scan_steps(state: Any, job: Job, count: Any, every: Any, lanes: int) -> tupl
     return jax.tree.unflatten(structure, carry[0]), history
 
 
-def _settle(job: Job, state: Any) -> tuple[Any, Program]:
+def _settle(dynamics: Dynamics, state: Any) -> tuple[Any, Program]:
     """The state in the form that a step keeps, as a loop needs it; and that step, traced."""
-    step = trace(job.take_step, state)
+    step = trace(dynamics.take_step, state)
     settled = with_entries_of(step.outputs[0], state)
     if settled is state:
         _require_same_shapes(state, step.outputs[0])
         settled = jax.tree.map(vary, state, step.outputs[0])
         if all(a is b for a, b in zip(*map(jax.tree.leaves, (state, settled)), strict=True)):
             return state, step
-    return _settle(job, settled)
+    return _settle(dynamics, settled)
 
 
 def _step_in_python(
-    job: Job, entry: Callable[..., History], state: Any, lengths: np.ndarray
+    dynamics: Dynamics, entry: Callable[..., History], state: Any, lengths: np.ndarray
 ) -> tuple[Any, History]:
     """For `jax.disable_jit`, under which a step is given arrays, and never tracers."""
     entries = []
     for length in lengths:
         infos = []
         for _ in range(length):
-            state, info = job.take_step(state)
+            state, info = dynamics.take_step(state)
             infos.append(info)
         entries.append(entry(state, functools.reduce(merge, infos)))
     return state, jax.tree.map(lambda *column: jnp.array(column), *entries)

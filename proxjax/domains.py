@@ -257,7 +257,7 @@ class Sphere(Domain):
         columns: the numbers of the coordinates that lie on it; by default all. The rest are free.
     """
 
-    columns: tuple[int, ...] | None = eqx.field(static=True)
+    columns: tuple[int, ...] | None = eqx.field(static=True, default=None)
     is_free: ClassVar[bool] = False
 
     def __init__(self, columns: Sequence[int] | None = None) -> None:
@@ -265,9 +265,6 @@ class Sphere(Domain):
         if columns is not None and (given.ndim != 1 or given.dtype.kind not in "iu"):
             raise ValueError(f"columns must be a list of coordinates' numbers, got {columns!r}")
         self.columns = None if columns is None else tuple(given.tolist())
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update({"columns": None} | fields)  # which a pickle from before 0.6.0 lacks
 
     def fitted(self, particles: Array) -> "Sphere":
         size = particles.shape[1]

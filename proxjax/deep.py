@@ -26,7 +26,7 @@ from proxjax.networks.mixture import first_variation, linearise, mix
 from proxjax.networks.neurons import Neuron, tanh_neuron
 from proxjax.networks.predict import on_rows
 from proxjax.randomness import energy_key
-from proxjax.state import State, StepInfo, over_lanes
+from proxjax.state import Extra, State, StepInfo, over_lanes
 from proxjax.steps.contract import compile_step
 from proxjax.steps.parts import advance, move, variation
 from proxjax.steps.reweigh import reweigh
@@ -72,6 +72,11 @@ class Network(eqx.Module):
     @property
     def step(self) -> Array:
         return self.clouds[0].step
+
+    @property
+    def extra(self) -> Extra:
+        """That of its first cloud."""
+        return self.clouds[0].extra
 
     def checkpoint_layout(self, of_cloud: Callable[[State], dict]) -> dict[str, Any]:
         """Its arrays as nested dicts, whose paths are a checkpoint's names."""

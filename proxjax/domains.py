@@ -92,6 +92,10 @@ class Domain(eqx.Module):
     def log_kernel_mass(self, width: Array, columns: int) -> Array:
         return jnp.log(math.sqrt(2 * math.pi) * jnp.broadcast_to(width, (columns,))).sum()
 
+    def kernel_variance(self, variance: Array, columns: int) -> Array:
+        """The squared width at which `kernel` spreads as `travel` does under this much noise."""
+        return variance
+
     def max_widths(self) -> Any:
         """In each coordinate, the widest kernel whose mass is accurate."""
         return jnp.inf
@@ -321,6 +325,12 @@ class Sphere(Domain):
         reach = jnp.minimum(width * (math.sqrt(curved) + 6) * math.pi / 2, math.pi)
         flat = super().log_kernel_mass(width, columns - curved)
         return _log_cap(reach, curved, 1 / width**2) + flat
+
+    def kernel_variance(self, variance: Array, columns: int) -> Array:
+        # A chord is shorter than its arc. This gives both laws the same mean cosine, to order s⁴.
+        on = self.on_sphere(columns)
+        matched = variance / (1 + variance * (5 - int(on.sum())) / 6)
+        return matched if on.all() else jnp.where(on, matched, variance)
 
     def max_width(self) -> float:
         return 0.5

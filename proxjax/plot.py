@@ -33,6 +33,8 @@ def risk(histories: Runs | Mapping[Any, Runs], ax: Axes | None = None) -> Axes:
     ax, drawn = _axes(ax), set()
     for label, group in groups.items():
         runs = [group] if isinstance(group, History) else list(group)
+        if not all(isinstance(run, History) for run in runs):
+            raise TypeError("histories must be histories; for a study, pass its `history`")
         curves = [
             run.record if isinstance(run.record, dict) else {"risk": run.risk} for run in runs
         ]
@@ -55,8 +57,8 @@ def _band(ax: Axes, runs: list[History], curves: list[Any], **style: Any) -> Any
     def lanes(arrays: list[Any]) -> list[np.ndarray]:
         return [lane for a in arrays for lane in np.reshape(np.asarray(a), (-1, a.shape[-1]))]
 
-    own_steps = lanes([run.step for run in runs])
-    steps, rows = np.unique(np.concatenate(own_steps)), zip(own_steps, lanes(curves), strict=True)
+    rows = list(zip(lanes([run.step for run in runs]), lanes(curves), strict=True))
+    steps = np.unique(np.concatenate([own[np.isfinite(values)] for own, values in rows]))
     values = np.ma.masked_invalid([_resampled(steps, *row) for row in rows])
     (line,) = ax.plot(steps, np.ma.median(values, axis=0), **style)
     band = values.min(axis=0), values.max(axis=0)

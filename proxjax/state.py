@@ -93,6 +93,8 @@ class State(eqx.Module):
         """
         if "weights" in changes and "mass" not in changes:
             changes["mass"] = jnp.asarray(changes["weights"]).sum(axis=-1)
+        if changes.get("mobility") is not None:
+            changes["mobility"] = jnp.asarray(changes["mobility"], self.particles.dtype)
         if isinstance(changes.get("extra"), Mapping):
             changes["extra"] = Extra({**self.extra.entries, **changes["extra"]})
         return dataclasses.replace(self, **changes)
@@ -260,8 +262,11 @@ def map_clouds(change: Callable[[State], State], tree: S) -> S:
 
 def require_state(state: Any) -> None:
     if not isinstance(state, State):
-        is_deep = hasattr(state, "clouds")
-        advice = "; a deep network takes step_fn=deep.step, and deep.predict" if is_deep else ""
+        advice = ""
+        if hasattr(state, "clouds"):
+            advice = "; a deep network takes step_fn=deep.step, and deep.predict"
+        elif getattr(state, "dtype", None) == "object":
+            advice = "; from a study over sizes, select one size first"
         raise TypeError(f"state must come from init, got a {type(state).__name__}{advice}")
 
 

@@ -26,6 +26,17 @@ def test_a_functional_has_the_field_of_its_potential_even_at_weightless_particle
         chex.assert_trees_all_close(found, expected, atol=2e-6)
 
 
+@pytest.mark.slow
+def test_a_field_does_not_depend_on_the_constant_that_a_solver_picks():
+    def gauged(particles, weights):  # the same on all clouds of mass 1
+        return pairs(particles, weights) + len(weights) * (weights.sum() - 1)
+
+    state = pj.init(KEY, normal(9, 2))
+    found = pj.field(state, pj.Functional(gauged), HYPER, state.particles)
+    expected = pj.variation(state, pj.Functional(gauged), HYPER)
+    np.testing.assert_allclose(found.potential, expected.potential, atol=1e-4)
+
+
 def test_a_functional_gets_the_key_only_if_it_asks():
     def plain(particles, weights, scale=2.0):
         return scale * weights @ particles[:, 0]
@@ -118,5 +129,7 @@ def test_a_changing_energy_hides_nothing_from_a_steps_checks():
         pj.metropolis_step(start, fresh, HYPER)
     with pytest.raises(ValueError, match="a Potential or a Risk"):
         pj.paper_step(start, fresh + pj.Potential(bowl), HYPER)
+    with pytest.raises(ValueError, match="must use its step or its key"):
+        pj.step(start, pj.Changing(lambda *_: pj.Risk(normal(4, 3), np.ones(4))), HYPER)
     with pytest.raises(ValueError, match="needs a step number"):
         fresh(start.particles, start.weights, KEY)

@@ -149,6 +149,20 @@ def test_a_sphere_with_a_free_coordinate_has_its_density_and_entropy():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("curved", [2, 3])
+def test_the_weights_add_no_bias_to_langevins_on_a_sphere(curved):
+    start = pj.init(KEY, normal(500, 3), domain=pj.Sphere(range(curved)))
+    job = start, pj.Potential(lambda u: -2 * u[0] + (curved == 2) * u[2] ** 2), pj.Hyper(1, 0.08)
+    options = {"seeds": 4, "record": lambda state: state.weights @ state.particles[:, 0]}
+    own, plain = (
+        pj.study(*job, 1500, step_fn=step_fn, every=1, **options).history
+        for step_fn in (pj.step, pj.langevin_step)
+    )
+    assert not own.skipped[:, 100:].any()
+    assert own.record[:, 100:].mean() == pytest.approx(plain.record[:, 100:].mean(), abs=0.004)
+
+
+@pytest.mark.slow
 def test_an_angle_between_equal_directions_has_a_finite_force():
     directions = np.repeat(normal(20, 3), 2, axis=0)
     state = pj.init(KEY, np.c_[normal(40), directions], domain=pj.Sphere(columns=[1, 2, 3]))

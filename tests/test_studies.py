@@ -139,6 +139,7 @@ def test_a_start_may_close_over_a_parameter_and_one_failure_loses_no_other_run()
         result = pj.study(*job, parameters={"gain": [1, 2, 1e6]})
     np.testing.assert_allclose(result.history.risk[0, :2, -1], np.array([0.9, 0.8]) ** 38 / 2, 1e-4)
     assert np.isnan(result.history.risk[0, 2, -1])
+    assert (result.to_frame().groupby("step").size() == 3).all()
     assert result.select(gain=2).state.particles[0] == pytest.approx(0.8**20, rel=1e-4)
 
 
@@ -188,6 +189,33 @@ def test_a_study_that_was_pickled_by_0_5_0_opens_and_goes_on():
     state, _ = pj.run(result.select(seed=1).state, pj.Potential(bowl), HYPER, 2)
     assert state.step == 4
     np.testing.assert_allclose(np.linalg.norm(state.particles, axis=1), 1, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_parameters_mean_what_they_do_in_python():
+    def energy(k, n):
+        return pj.Potential(lambda u: 10**-k + 1e10 / n**2)
+
+    def cloud(width, key):
+        return pj.init(key, np.zeros((width, 1)))
+
+    parameters = {"k": [1, 2], "n": [100_000], "width": np.array([2.0])}
+    result = pj.study(cloud, energy, HYPER, 1, parameters=parameters, record=lambda s, width: width)
+    np.testing.assert_allclose(result.history.risk.ravel(), [1.1, 1.01], rtol=1e-6)
+    assert result.to_frame()["record"].tolist() == [2, 2]
+    with pytest.raises(ValueError, match="hyper must take step and parameters"):
+        pj.study(cloud, energy, lambda decay, k: HYPER, 1, parameters=parameters)
+
+
+@pytest.mark.slow
+def test_an_energy_may_draw_its_data_for_each_seed():
+    def energy(seed, scale):
+        return pj.Potential(lambda u: scale * np.random.default_rng(seed).normal())
+
+    result = pj.study(setup()[0], energy, HYPER, 1, seeds=[3, 5], parameters={"scale": [1.0, 0.5]})
+    assert list(result.axes) == ["seed", "scale"]
+    expected = np.outer([np.random.default_rng(seed).normal() for seed in (3, 5)], [1, 0.5])
+    np.testing.assert_allclose(result.history.risk[..., 0], expected, rtol=1e-6)
 
 
 def test_a_parameter_that_nothing_takes_is_refused():

@@ -68,11 +68,13 @@ def test_a_checkpoint_goes_on_with_any_steps_that_it_has(tmp_path):
 
     train(6, every=1)
     train(12, at=[2, 3, 9])
-    with pytest.raises(pj.CheckpointError, match="none at step 4"):
-        train(20, at=[2, 4, 20])
+    with pytest.raises(pj.CheckpointError, match="none at step 7"):
+        train(20, at=[2, 7, 20])
     result = train(20, at=[3, 9, 15])
     assert_identical(result, pj.train(*setup(), HYPER, 20, at=[3, 9, 15]))
-    assert_identical(pj.load(tmp_path / "run"), result)
+    assert_identical(
+        pj.load(tmp_path / "run"), pj.train(*setup(), HYPER, 20, at=[*range(1, 7), 9, 15])
+    )
 
 
 def test_steps_are_taken_as_users_hold_them():

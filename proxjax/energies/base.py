@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from proxjax._internal import checks
 from proxjax._internal.functions import Function, hold
+from proxjax._internal.program import inputs_used, trace
 from proxjax.domains import Domain
 from proxjax.energies.field import Field, field_of_function
 from proxjax.state import State
@@ -100,7 +101,9 @@ def current_domain() -> Domain:
 
 def scalar(name: str, function: Callable[..., Array], *arguments: Array) -> Array:
     """The one number that a user's function must return, in the dtype of its arguments."""
-    value = jnp.asarray(function(*arguments), arguments[0].dtype)
+    if isinstance(value := function(*arguments), tuple) and len(value) > 1:
+        raise ValueError(f"{name} must return one number, got a tuple of {len(value)}")
+    value = jnp.asarray(value, arguments[0].dtype)
     if value.size != 1:
         raise ValueError(f"{name} must return one number, got shape {value.shape}")
     return value.reshape(())
@@ -186,8 +189,8 @@ class Changing(Summable):
     """An energy that is built anew at each step: for fresh data, or a V that changes with time.
 
     Args:
-        build: a function of (step, key) that returns any energy, or a `deep.Risk`. Both are
-            traced: the first is `state.step`, and the second is new at each step.
+        build: a function of (step, key) that returns any energy, or a `deep.Risk`. It is traced
+            by JAX, so all that changes must follow from `state.step` and from that step's key.
     """
 
     _build: Function
@@ -203,6 +206,19 @@ class Changing(Summable):
         if not callable(energy := self._build.value(state.step, build_key)):
             raise TypeError(f"build must return an energy, got a {type(energy).__name__}")
         return energy, own_key
+
+    def require_change(self, *cloud: Any) -> None:
+        """Refuse a `build` that draws from NumPy or a loader, since it is read only once."""
+
+        def result(step: Array, key: PRNGKeyArray) -> Any:
+            energy = self._build.value(step, key)
+            return energy(*cloud, jax.random.key(0)) if callable(energy) else key
+
+        if not any(inputs_used(trace(result, jnp.int32(0), jax.random.key(0)))[-2:]):
+            raise ValueError(
+                "build must use its step or its key. It is traced once, so NumPy or a loader would "
+                "give the same data at every step; draw them by jax.random"
+            )
 
     def __call__(self, particles: Array, weights: Array, key: PRNGKeyArray) -> Variation:
         energy, key = self.now(key)

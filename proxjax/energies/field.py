@@ -71,6 +71,8 @@ def field_of_function(
             "energy must take any number of particles and treat them all alike, for its field to "
             f"be known at other points; with {len(cloud[0])} it said: {error}"
         ) from error
+    # ψ is defined up to a constant, which a Sinkhorn solver chooses anew for each cloud.
+    joined = joined[0] + weights @ (own[0] - joined[0][len(added) :]) / weights.sum(), joined[1]
     field = Field(*(a[: len(points)] for a in joined))
     disturbed = _differ(own, [a[len(added) :] for a in joined])
     return select(disturbed, Field(*(jnp.nan * a for a in field)), field)

@@ -48,6 +48,7 @@ def usable_width(state: State, variance: Array) -> tuple[Bool[Array, ""], Array]
     least, most = jnp.finfo(variance.dtype).tiny ** 0.4, state.domain.max_width() ** 2
     variances = variance if state.mobility is None else variance * state.mobility
     usable = (variances > least) & (variances <= most)
+    variances = state.domain.kernel_variance(variances, state.particles.shape[1])
     width = jnp.sqrt(jnp.where(usable, variances, 1))
     if state.mobility is None or not _is_small(state.particles):  # a lattice would blur a label
         return usable.all(), width

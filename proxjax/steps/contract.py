@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool
 
 from proxjax._internal import functions, limits
 from proxjax._internal.jit import jitted
-from proxjax.energies.base import Summable, within
+from proxjax.energies.base import Changing, Summable, within
 from proxjax.energies.risk import Risk, risks_evaluated
 from proxjax.hyper import Hyper, Solver, for_step, in_range
 from proxjax.networks.predict import differs_from_tanh
@@ -87,6 +87,9 @@ def take_step(
     plain = step_fn.plain if isinstance(step_fn, CompiledStep) else step_fn
     with risks_evaluated() as risks, within(clouds_in(state)[0]):
         result = plain(state, energy, hyper, solver)
+        cloud = (state.particles, state.weights) if isinstance(state, State) else (state,)
+        for changing in functions.find(Changing, energy):
+            changing.require_change(*cloud)
     if not (isinstance(result, tuple) and len(result) == 2 and type(result[0]) is type(state)):
         raise TypeError(f"step_fn must return (state, info), got {_kinds(result)}")
     new, info = result

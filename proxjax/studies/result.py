@@ -48,7 +48,12 @@ class Study(NamedTuple):
         import pandas as pd  # slow to import
 
         tables = []
-        parts = [cells(part, self.history.step.shape[:-1]) for part in self.history]
+        # A run that failed stays at its last step, but its rows should line up with the others'.
+        steps = self.history.step
+        due = steps.reshape(-1, steps.shape[-1]).max(axis=0)
+        aligned: Any = np.where(self.history.converged, steps, due)
+        history = self.history._replace(step=aligned)
+        parts = [cells(part, steps.shape[:-1]) for part in history]
         for index in np.ndindex(parts[0].shape):
             run = History(*(part[index] for part in parts))
             axes = zip(self.axes.items(), index, strict=True)

@@ -1,6 +1,8 @@
 """`study`: one sweep for all that can share a program, and one more for each size."""
 
 import functools
+import inspect
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -17,12 +19,13 @@ from proxjax.hyper import Hyper, ranges
 from proxjax.state import State, StepInfo, clouds_in, init, map_clouds
 from proxjax.steps.contract import StepFunction, take_step
 from proxjax.steps.proxlearn import step
-from proxjax.studies.parameters import given, named_by, program_of, traceable
+from proxjax.studies.parameters import given, named_by, program_of, python_numbers, traceable
 from proxjax.studies.result import Study, assembled, cells
 from proxjax.training.train import TrainingError, train
 from proxjax.trajectory import lanes
 from proxjax.trajectory.history import History
 
+EXACT_INTEGERS = 2**24  # in float32
 SEED_BYTES = 10_000  # that even the smallest state takes, as Python objects
 
 Axes = dict[str, np.ndarray]
@@ -41,16 +44,17 @@ def study(
 ) -> Study:
     """`train` for every combination. The axes are the seed, the grid's, and then the parameters.
 
-    Runs with one seed share their noise. `start`, `energy` and `hyper` are each given the
-    parameters that they name, and `record` finds them all in `state.extra`. One that only the
-    energy takes is traced if it can be, so that its values share one sweep. Any other, such as a
-    size, is given as a Python number, with a sweep and a checkpoint file for each value.
+    Runs with one seed share their noise. `start`, `energy`, `hyper` and `record` are each given the
+    parameters that they name, and all are in `state.extra`. One that only the energy takes is
+    traced as a float if it can be, so that its values share one sweep. Any other, such as a size,
+    is given as a Python number, with a sweep and a checkpoint file for each value.
 
     Args:
         start: a function from a seed's key to a state or a deep network; or one of those itself,
             to vary only the noise.
-        energy: an energy, or a function that builds one from parameters.
-        hyper: one setting or a `grid`; or a function of the step number, of parameters or of both
+        energy: an energy, or a function that builds one from parameters. To draw its data anew
+            for each seed, it may also name `seed`.
+        hyper: one setting or a `grid`; or a function of `step`, of parameters or of both
             that returns either.
         seeds: how many, or which.
         parameters: the values of each.
@@ -63,9 +67,12 @@ def study(
     for name, axis in [("seeds", np.array(chosen)), *own.items()]:
         if axis.ndim != 1 or not len(axis) or name == "seed":
             raise ValueError(f"{name} must be a non-empty list of numbers, with a name of its own")
-    apart = {*named_by(start, own), *named_by(hyper, own)}
+    record = options.pop("record", None)
+    apart = {name for function in (start, hyper, record) for name in named_by(function, own)}
     if unused := own.keys() - apart - set(named_by(energy, own)):
         raise ValueError(f"parameters has {min(unused)!r}, which no start, energy or hyper takes")
+    by_seed = {"seed": np.array(chosen)}
+    redrawn = callable(energy) and "seed" in inspect.signature(energy).parameters
 
     @functools.cache
     def starts(*values: tuple[str, Any]) -> list[Any]:
@@ -75,32 +82,35 @@ def study(
         return starts(*((name, values[name]) for name in named_by(start, own)))
 
     def first_step(values: dict[str, Any], state: Any) -> Any:
-        state, setting = _holding(state, firsts), lanes.settings_of(given(hyper, firsts), 0)
+        state = _holding(state, firsts)
+        setting = lanes.settings_of(given("hyper", hyper, firsts, "step"), 0)
         setting = setting(state.step) if callable(setting) else setting
-        return take_step(step_fn, state, given(energy, firsts | values), setting, None)
+        return take_step(step_fn, state, given("energy", energy, firsts | values), setting, None)
 
-    firsts = {name: axis[0].item() for name, axis in own.items()}
+    lists = {name: python_numbers(axis) for name, axis in (by_seed if redrawn else {}).items()}
+    lists |= {name: python_numbers(axis) for name, axis in own.items()}
+    firsts = {name: values[0] for name, values in lists.items()}
+    apart |= {n for n, v in own.items() if v.dtype.kind in "iu" and abs(v).max() > EXACT_INTEGERS}
     candidates = {name: firsts[name] for name in own if name not in apart}
     traced = traceable(first_step, candidates, starts_for(firsts)[0])
     _require_same_functions(first_step, starts_for(firsts)[:2])
-    sizes = {name: axis for name, axis in own.items() if name not in traced}
+    sizes = {name: values for name, values in lists.items() if name not in traced}
 
-    def sweep(index: tuple[int, ...]) -> Study:
-        values = {
-            name: axis[i].item() for (name, axis), i in zip(sizes.items(), index, strict=True)
-        }
-        setting = given(hyper, values)
+    def sweep(values: dict[str, Any]) -> Study:
+        setting = given("hyper", hyper, values, "step")
         of_grid = _grid_axes(
             lanes.setting_at(setting, np.int32(0)) if callable(setting) else setting
         )
         if both := own.keys() & of_grid:
             raise ValueError(f"{min(both)} must have a name of its own; the grid has that one")
-        axes = {"seed": np.array(chosen)} | of_grid | {name: own[name] for name in traced}
-        job = starts_for(values), energy, setting, num_steps
-        return _sweep(*job, axes, traced, values, step_fn, options)
+        axes = ({} if redrawn else by_seed) | of_grid | {name: own[name] for name in traced}
+        states = starts_for(values)
+        states = [states[chosen.index(values["seed"])]] if redrawn else states
+        rest = options | {"record": given("record", record, values, "a state")}
+        return _sweep(states, energy, setting, num_steps, axes, traced, values, step_fn, rest)
 
-    sweeps = [sweep(index) for index in np.ndindex(*map(len, sizes.values()))]
-    return _joined(sweeps, sizes, own) if sizes else sweeps[0]
+    sweeps = [sweep(dict(zip(sizes, v, strict=True))) for v in itertools.product(*sizes.values())]
+    return _joined(sweeps, sizes, by_seed, own) if sizes else sweeps[0]
 
 
 def _require_same_functions(first_step: Callable[..., Any], starts: list[Any]) -> None:
@@ -145,14 +155,20 @@ def _sweep(
     states = _holding(states, values | {k: np.full(len(seed_of), v) for k, v in fixed.items()})
 
     def with_parameters(state: Any, build: Any, *rest: Any) -> tuple[Any, StepInfo]:
-        extra = clouds_in(state)[0].extra
-        return step_fn(state, given(build, fixed | {name: extra[name] for name in traced}), *rest)
+        cloud = clouds_in(state)[0]
+        # As floats: in JAX's integers 10**-k is 0, and n**2 may overflow.
+        floats = {name: cloud.extra[name].astype(cloud.particles.dtype) for name in traced}
+        return step_fn(state, given("energy", build, fixed | floats), *rest)
 
     label = ",".join(f"{name}={value}" for name, value in fixed.items())
     if label and options.get("checkpoint") is not None:
         path = Path(options["checkpoint"])
         options = options | {"checkpoint": path.with_stem(f"{path.stem},{label}")}
-    job = states, energy if traced else given(energy, fixed), lanes.settings_of(hyper, setting_of)
+    job = (
+        states,
+        energy if traced else given("energy", energy, fixed),
+        lanes.settings_of(hyper, setting_of),
+    )
     try:
         result = train(*job, num_steps, step_fn=with_parameters if traced else step_fn, **options)
     except TrainingError as error:
@@ -163,12 +179,12 @@ def _sweep(
     return Study(axes, *jax.tree.map(lambda a: a.reshape(*lengths, *a.shape[1:]), result))
 
 
-def _joined(sweeps: list[Study], sizes: Axes, parameters: Axes) -> Study:
+def _joined(sweeps: list[Study], sizes: dict[str, list], seeds: Axes, parameters: Axes) -> Study:
     """One study, from one for each combination of the sizes."""
-    inner = sweeps[0].axes
-    if any(repr(sweep.axes) != repr(inner) for sweep in sweeps):
-        inner = _common_axes(sweeps)
-    axes = {name: axis for name, axis in inner.items() if name not in parameters} | parameters
+    inner = _common_axes(sweeps)
+    axes = (
+        seeds | {name: axis for name, axis in inner.items() if name not in parameters} | parameters
+    )
     order = [[*sizes, *inner].index(name) for name in axes]
     shape, entries = tuple(map(len, inner.values())), max(s.history.step.shape[-1] for s in sweeps)
     parts = zip(*((s.state, *_padded(s.history, entries)) for s in sweeps), strict=True)
@@ -211,7 +227,7 @@ def _holding(state: Any, values: dict[str, Any]) -> Any:
 def _seeded(start: Any, seeds: list[int], values: dict[str, Any]) -> list[Any]:
     def one(seed: int) -> Any:
         key = jax.random.key(seed)
-        state = start(key, **values) if callable(start) else start
+        state = given("start", start, values, "a key")(key) if callable(start) else start
         if not clouds_in(state) or not hasattr(state, "step"):
             raise TypeError(f"start must come from init or deep.init, got a {type(state).__name__}")
         if state.step.ndim:

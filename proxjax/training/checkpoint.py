@@ -52,7 +52,7 @@ class Checkpoint:
         return True
 
     def resume(self, total: int, windows: Windows, any_every: bool) -> Journal:
-        """With `any_every`, a history that is thinner than asked for stays as it is."""
+        """With `any_every` or `at`, a history that is not the one asked for stays as it is."""
         header, arrays = schema.read(self.path)
         kept = schema.windows_in(header)
         if any_every and kept.every and windows.every:
@@ -77,6 +77,9 @@ class Checkpoint:
         journal = Journal(state, kept, header["done"], (entries,), failed)
         if saved["max_iters"] < self.identity.marks["max_iters"]:
             journal = failures.retry_solves(self.runner, journal)
+        if windows.at:
+            closed = kept.ends(journal.done)[: -1 if kept.is_open(journal.done) else None]
+            windows = Windows(None, tuple(np.union1d(closed, windows.at).tolist()))
         return journal.thinned(windows)
 
 

@@ -94,7 +94,7 @@ def train(
             total=total, initial=journal.done, unit="step", disable=quiet, leave=False
         ) as bar:
             journal = _finish(runner, journal, total, file, bar)
-    return _conclude(journal)
+    return _conclude(journal.thinned(windows) if windows.at else journal)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from proxjax._internal import checks
 from proxjax._internal.distances import FEW_COORDINATES, by_differences
-from proxjax._internal.xla import squared_norms, unfused, when_cheap
+from proxjax._internal.xla import matvec, squared_norms, unfused, when_cheap
 
 PERIODS_PER_WIDTH = 8  # a Gaussian under an eighth of a period wide has one image that counts
 QUADRATURE_NODES = 64
@@ -298,7 +298,7 @@ class Sphere(Domain):
 
     def tangent(self, points: Array, vectors: Array) -> Array:
         normals = self._join(points)
-        return vectors - jnp.sum(normals * vectors, axis=1, keepdims=True) * normals
+        return vectors - matvec(normals * vectors, jnp.ones_like(points[0]))[:, None] * normals
 
     def travel(self, points: Array, velocities: Array, time: Any) -> tuple[Array, Array]:
         # The small number makes it differentiable at rest.

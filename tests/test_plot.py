@@ -52,8 +52,8 @@ def test_risk_keeps_runs_of_other_lengths(ax):
 
     runs = [history([1, 2, 3], [1.0, 1, 1]), history([2, 4, 6], [3.0, 5, 7])]
     (line,) = plot.risk([*runs, history([0], [np.nan])], ax).lines
-    np.testing.assert_array_equal(line.get_xdata(), [0, 1, 2, 3, 4, 6])
-    np.testing.assert_array_equal(line.get_ydata()[1:], [1, 2, 2.5, 5, 7])
+    np.testing.assert_array_equal(line.get_xdata(), [1, 2, 3, 4, 6])
+    np.testing.assert_array_equal(line.get_ydata(), [1, 2, 2.5, 5, 7])
 
 
 def test_risk_draws_labelled_groups_apart_and_names_the_record(ax):

@@ -1,6 +1,6 @@
 """How fast each coordinate moves, and the species that the frozen ones tell apart.
 
-Each function returns at once for a state with no mobility, which therefore costs nothing.
+A state with no mobility costs nothing here. Only `species` needs one.
 """
 
 from typing import Any

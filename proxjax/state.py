@@ -243,18 +243,17 @@ def without_optimizer(state: State) -> State:
     return state.replace(optimizer=None, optimizer_state=None) if state.optimizer else state
 
 
+def is_cloud(node: Any) -> bool:
+    return isinstance(node, State)
+
+
 def clouds_in(tree: Any) -> list[State]:
     """The state itself, or those of a deep network."""
-    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, State))
-    return [leaf for leaf in leaves if isinstance(leaf, State)]
+    return [leaf for leaf in jax.tree.leaves(tree, is_leaf=is_cloud) if is_cloud(leaf)]
 
 
 def map_clouds(change: Callable[[State], State], tree: S) -> S:
     """The state, or a deep network, with each cloud changed."""
-
-    def is_cloud(node: Any) -> bool:
-        return isinstance(node, State)
-
     return jax.tree.map(
         lambda node: change(node) if is_cloud(node) else node, tree, is_leaf=is_cloud
     )

@@ -246,9 +246,9 @@ def _grid_axes(hyper: Hyper) -> dict[str, np.ndarray]:
     """The lists whose product the settings are, slowest first; or one axis, "setting"."""
     if not isinstance(hyper, Hyper):
         raise TypeError(f"hyper must be a Hyper, got a {type(hyper).__name__}")
-    given = {name: value for name, value, _ in ranges(hyper)} | hyper.extra
-    given["epsilon"] = given.pop("epsilon")  # last, as by default it follows from the others
-    columns = {name: np.asarray(value) for name, value in given.items() if np.ndim(value)}
+    settings = {name: value for name, value, _ in ranges(hyper)} | hyper.extra
+    settings["epsilon"] = settings.pop("epsilon")  # last, as by default it follows from the others
+    columns = {name: np.asarray(value) for name, value in settings.items() if np.ndim(value)}
     size, stride, axes = max(map(len, columns.values()), default=1), 1, {}  # type: ignore
     while stride < size:
         for name, column in columns.items():

@@ -14,7 +14,7 @@ from proxjax._internal.functions import Function
 from proxjax._internal.meshes import vary, zeros
 from proxjax._internal.program import Program, trace
 from proxjax.hyper import Hyper, Solver
-from proxjax.state import State, StepInfo, clouds_in
+from proxjax.state import StepInfo, clouds_in, is_cloud
 from proxjax.steps import contract
 from proxjax.trajectory.history import History, merge
 from proxjax.trajectory.windows import Windows
@@ -64,7 +64,7 @@ def scan_steps(
 
     if jax.config.jax_disable_jit and count:
         windows = every if isinstance(every, Windows) else Windows(int(every))
-        return _step_in_python(dynamics, entry, state, np.diff(windows.ends(int(count)), prepend=0))
+        return _step_in_python(dynamics, entry, state, windows.lengths(int(count)))
     state, step = _settle(dynamics, state)
 
     def blank() -> StepInfo:
@@ -86,7 +86,7 @@ def scan_steps(
     entry_bytes = lanes * limits.size_in_bytes(parts[1].outputs[1])
     if isinstance(every, Windows):
         require_room(every.count(count), entry_bytes)
-        carry, history = loops.uneven_windows(*parts, np.diff(every.ends(count), prepend=0))
+        carry, history = loops.uneven_windows(*parts, every.lengths(count))
     elif isinstance(count, int):
         require_room(-(-count // every), entry_bytes)
         carry, history = loops.windows(*parts, count, every)
@@ -134,12 +134,12 @@ def with_entries_of(result: Any, state: Any) -> Any:
         return state
 
     def fill(old: Any, new: Any) -> Any:
-        if not isinstance(old, State):
+        if not is_cloud(old):
             return old
         missing = {k: v for k, v in new.extra.entries.items() if k not in old.extra.entries}
         return old.replace(extra=jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), missing))
 
-    return jax.tree.map(fill, state, result, is_leaf=lambda node: isinstance(node, State))
+    return jax.tree.map(fill, state, result, is_leaf=is_cloud)
 
 
 def _require_same_shapes(state: Any, result: Any) -> None:

@@ -30,6 +30,9 @@ class Windows(NamedTuple):
         closed = np.arange(self.every, done, self.every) if self.every else self.at
         return np.array([*closed[: self.count(done) - 1], done])
 
+    def lengths(self, done: int) -> np.ndarray:
+        return np.diff(self.ends(done), prepend=0)
+
     def is_open(self, done: int) -> bool:
         """Whether the next step belongs to the window of the last one."""
         return self.count(done + 1) == self.count(done)

@@ -39,6 +39,7 @@ class PlainWell:
 
 
 @pytest.mark.parametrize("make", [Well, PlainWell, lambda c: lambda u: Well(c)(u)])
+@pytest.mark.slow
 def test_gradients_reach_what_a_function_holds(make):
     def final_mean(centre):
         return pj.run(start(), pj.Potential(make(centre)), STILL, 1)[0].particles.mean(0).sum()
@@ -132,6 +133,7 @@ def test_a_run_reads_the_values_of_now(monkeypatch, tmp_path, holder):
         assert (np.asarray(state.particles) == 1 - value / 2).all()
 
 
+@pytest.mark.slow
 def test_every_driver_reads_the_values_of_now():
     energy = pj.Potential(lambda u: value * u @ u / 2)
 

@@ -20,6 +20,7 @@ def assert_matches_differences(function, gradient, inputs, rtol=1e-5):
         assert slope == pytest.approx((up - down) / 2e-5, rel=rtol, abs=1e-10), name
 
 
+@pytest.mark.slow
 def test_gradient_through_a_run(x64):
     particles, weights, x, y = problem(dtype=np.float64)
 

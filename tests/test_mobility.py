@@ -32,6 +32,7 @@ def wells(u):
     return (u[0] - 1e3 * u[1]) ** 2 / 2 + 2e3 * u[1]
 
 
+@pytest.mark.slow
 def test_each_coordinate_has_its_own_clock(strict):
     m, h, steps = np.array([4, 0.25, 0]), 0.01, 50
     start = pj.init(KEY, np.ones((20_000, 3)), mobility=m)
@@ -43,6 +44,7 @@ def test_each_coordinate_has_its_own_clock(strict):
     assert (state.particles[:, 2] == 1).all()
 
 
+@pytest.mark.slow
 def test_a_mobility_is_an_inverse_inertia():
     start = pj.init(KEY, np.ones((1, 3)), mobility=[4, 1, 0], extra={"velocity": [[0, 0, 1.0]]})
     hyper = pj.Hyper(np.inf, 0.01, friction=0)

@@ -229,6 +229,7 @@ def test_format_1_opens_whole_and_says_how_to_go_on_where_the_step_has_changed(t
 
 
 @pytest.mark.parametrize("name", ["paper", "langevin"])
+@pytest.mark.slow
 def test_format_1_resumes_where_the_step_is_unchanged(tmp_path, name):
     particles, weights, x, y = problem()
     job, options = (*setup(), HYPER), {"step_fn": pj.paper_step}
@@ -250,6 +251,7 @@ def attraction(u, v):
 
 
 @pytest.mark.parametrize("name", ["2-kinetic", "3-kinetic", "3-network"])
+@pytest.mark.slow
 def test_formats_2_and_3_open_whole_and_resume(tmp_path, name):
     job, options = (*setup(), HYPER), {"step_fn": pj.kinetic_step if "kinetic" in name else pj.step}
     if name == "3-kinetic":

@@ -77,6 +77,7 @@ def test_a_checkpoint_goes_on_with_any_steps_that_it_has(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_steps_are_taken_as_users_hold_them():
     for at in np.geomspace(1, 10, 30).round(), range(1, 11), jax.numpy.arange(1, 11):
         assert pj.run(*setup(), HYPER, 10, at=at)[1].step.tolist() == list(range(1, 11))
